@@ -4,10 +4,10 @@ import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from agent.assets import asset
+from agent.core.workspace import asset
 
 if TYPE_CHECKING:
-    from agent.errors import LabError
+    from agent.core.errors import LabError
     from agent.service import Service
 
 __all__ = ["LabError", "Service"]
@@ -20,5 +20,5 @@ if asset("experiments/gpuexp").is_dir() and str(asset("experiments")) not in sys
 def __getattr__(name: str) -> Any:
     # Loaded on first use, so that `--help` and `list` start quickly.
     if name in __all__:
-        return getattr(import_module("agent.service" if name == "Service" else "agent.errors"), name)
+        return getattr(import_module("agent.service" if name == "Service" else "agent.core.errors"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -9,31 +9,39 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
-from agent import analysis, catalog, collecting, comparing, planning, sweeps
-from agent.batches import Batch, BatchRunner, options_of_each
-from agent.box import cleaning, validating, watching
-from agent.box.remote import Console, execute
-from agent.comparing.stored import first_process
-from agent.config import Lang, validate
-from agent.errors import HostError, LabError, UsageError, storage_errors
-from agent.guard import Guard
+from agent.core import catalog
+from agent.core.errors import HostError, LabError, UsageError, storage_errors
+from agent.core.events import Progress
+from agent.core.profile import describe_hosts, load_profile
+from agent.core.run import Remark, Run
+from agent.core.secrets import known_secrets
+from agent.core.settings import Lang, validate
+from agent.core.spec import RunSpec
+from agent.core.store import RunStore
+from agent.core.workspace import Workspace
 from agent.hosts.channel import Channel
 from agent.hosts.pool import Pool
-from agent.hosts.profile import describe_hosts, load_profile
-from agent.hosts.transport import Ask
-from agent.masking import known_secrets
+from agent.hosts.shell import Console, execute
+from agent.hosts.transports.base import Ask
 from agent.notes import Notebook
-from agent.options import Options
-from agent.progress import Progress
-from agent.results import reporting
-from agent.runs import Remark, Run
-from agent.sending import datasets, imports
-from agent.steps import checks, launch
-from agent.steps.driver import Driver
-from agent.steps.preparing import Program, admit, files_of, find_script, prepare
-from agent.store import RunStore
+from agent.results import analysis
+from agent.runs import check as checks
+from agent.runs import launch
+from agent.runs.handle import RunHandle
+from agent.runs.policy import ModelPolicy
+from agent.runs.prepare import Program, admit, files_of, find_script, prepare
+from agent.runs.upload import datasets, imports
 from agent.worker.outputs import walk
-from agent.workspace import Workspace
+from agent.workflows import clean as cleaning
+from agent.workflows import monitor
+from agent.workflows import plan as planning
+from agent.workflows import report as reporting
+from agent.workflows import run as collecting
+from agent.workflows import validate as validating
+from agent.workflows.studies import compare as comparing
+from agent.workflows.studies import sweep as sweeps
+from agent.workflows.studies.batch import Batch, BatchRunner, options_of_each
+from agent.workflows.studies.compare.summary import first_process
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -52,8 +60,8 @@ def _operation(
     return wrapped
 
 
-def _options(parameters: Mapping[str, Any] | None, options: dict[str, Any]) -> Options:
-    return validate(Options, options | ({"parameters": parameters} if parameters else {}), "usage", "run")
+def _options(parameters: Mapping[str, Any] | None, options: dict[str, Any]) -> RunSpec:
+    return validate(RunSpec, options | ({"parameters": parameters} if parameters else {}), "usage", "run")
 
 
 class Service:
@@ -144,10 +152,12 @@ class Service:
             raise
 
     @_operation
-    async def push(self, experiment: Program, host: str | None = None, *, guard: Guard | None = None) -> dict[str, Any]:
+    async def push(
+        self, experiment: Program, host: str | None = None, *, guard: ModelPolicy | None = None
+    ) -> dict[str, Any]:
         """Send a script and its files ahead of a run, without starting it."""
         profile = load_profile(self.workspace, host)
-        script = find_script(self.workspace, experiment, Options(), guard)
+        script = find_script(self.workspace, experiment, RunSpec(), guard)
         files = await files_of(self.workspace, script, guard, [])
 
         async def push(channel: Channel) -> launch.Pushed:
@@ -185,12 +195,12 @@ class Service:
         *,
         detach: bool = False,
         progress: Progress | None = None,
-        guard: Guard | None = None,
+        guard: ModelPolicy | None = None,
         **options: Any,
     ) -> Run:
         """All six steps for an experiment's name or a script's path; with `detach`, up to the start.
 
-        `options` are the fields of `Options`, such as size, timeout_s, arguments, command and resume.
+        `options` are the fields of `RunSpec`, such as size, timeout_s, arguments, command and resume.
         """
         progress = progress or Progress()
         prepared = await prepare(self._pool, experiment, host, _options(parameters, options), progress, guard)
@@ -202,9 +212,9 @@ class Service:
                 await asyncio.shield(storing)
             except asyncio.CancelledError:
                 await storing
-                Driver(self._pool, prepared.run, progress).note_interruption()
+                RunHandle(self._pool, prepared.run, progress).note_interruption()
                 raise
-        driver = Driver(self._pool, prepared.run, progress)
+        driver = RunHandle(self._pool, prepared.run, progress)
         await driver.carry_on(detach, prepared.found)
         return driver.run
 
@@ -233,7 +243,7 @@ class Service:
         b: Program = None,
         *,
         progress: Progress | None = None,
-        guard: Guard | None = None,
+        guard: ModelPolicy | None = None,
         **options: Any,
     ) -> comparing.Comparison:
         """B against A: a ratio for two stored runs, and a verdict for two experiments, scripts or parameter sets."""
@@ -247,9 +257,9 @@ class Service:
         return await comparing.repeat(self._pool, experiment, options, progress)
 
     @_operation
-    async def search(self, text: str, limit: int = 10, *, guard: Guard | None = None) -> dict[str, Any]:
+    async def search(self, text: str, limit: int = 10, *, guard: ModelPolicy | None = None) -> dict[str, Any]:
         """The notes and findings that match best, as `hits`, and their `total`."""
-        from agent.searching import search
+        from agent.notes.search import search
 
         limits = (known_secrets(self.workspace), guard.inside) if guard else ()
         return await asyncio.to_thread(search, self.workspace, text, limit, *limits)
@@ -298,7 +308,7 @@ class Service:
     @_operation
     async def look(self, host: str) -> dict[str, Any]:
         """What `watch` shows of one host."""
-        return await watching.look(self._pool, host)
+        return await monitor.look(self._pool, host)
 
     @_operation
     async def plan(
@@ -337,8 +347,8 @@ class Service:
             )
         return await self._pool.use(profile, lambda channel: cleaning.clean(channel, profile, self._store))
 
-    def _driver(self, run_id: str, progress: Progress | None = None) -> Driver:
-        return Driver(self._pool, self._store.find(run_id), progress or Progress())
+    def _driver(self, run_id: str, progress: Progress | None = None) -> RunHandle:
+        return RunHandle(self._pool, self._store.find(run_id), progress or Progress())
 
     @_operation
     async def wait(self, run_id: str, *, progress: Progress | None = None) -> Run:
@@ -420,7 +430,7 @@ class Service:
         self, /, run_id: str, host: str | None = None, *, progress: Progress | None = None, **options: Any
     ) -> dict[str, Any]:
         """Rerun a run's stored source, and judge each finding. `options` are tolerance_pct, varies and allow_busy."""
-        from agent.verifying import verify
+        from agent.workflows.studies.verify import verify
 
         done = await verify(self._pool, self._meant(run_id), host, progress or Progress(), **options)
         await asyncio.to_thread(sweeps.renew, self._store, [self._store.load(done["id"])])
@@ -429,20 +439,20 @@ class Service:
     @_operation
     async def audit(self, *, fix: bool = False, check: bool = False) -> dict[str, Any]:
         """Check the notes and MEMORY.md against the runs. Stale findings are marked, unless `check`."""
-        from agent.auditing import audit
+        from agent.workflows.audit import audit
 
         return await asyncio.to_thread(audit, self.workspace, fix, check)
 
     @_operation
     async def forget(self, run_id: str, *, undo: bool = False, progress: Progress | None = None) -> Run:
         """Retract a run's findings, or give up on a run whose host is gone. Nothing is deleted."""
-        from agent.forgetting import forget
+        from agent.workflows.retract import forget
 
         return await forget(self._pool, self._meant(run_id), undo, progress or Progress())
 
     def _meant(self, run_id: str) -> str:
         """After `verify` or `run --repeat`, the newest run is a mere rerun, and `last` is the one in the note."""
-        from agent.verifying import repeated_by
+        from agent.workflows.studies.verify import repeated_by
 
         if run_id != "last" or not (run := self._store.find(run_id)).finished or run.retracted:
             return run_id
@@ -452,7 +462,7 @@ class Service:
         """Commentary is stored in the run itself, so it can never appear beside another run's figures."""
         if commentary is None:
             return run
-        from agent.grounding import require_grounded
+        from agent.notes.commentary import require_grounded
 
         await asyncio.to_thread(require_grounded, commentary, run, self._store.folder(run.id))
         return self._store.update(run.id, lambda stored: setattr(stored, field, commentary.strip() or None))

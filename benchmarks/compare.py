@@ -17,8 +17,8 @@ from collections import Counter
 from pathlib import Path
 
 from agent import Service
-from agent.comparing.rule import DEFAULT_MARGIN_PCT, FIRST_LOOK, LAST_LOOK, Change, estimate
 from agent.results.records import read_records
+from agent.workflows.studies.compare.rule import DEFAULT_MARGIN_PCT, FIRST_LOOK, LAST_LOOK, Change, estimate
 
 RACE_PROCESSES, SCRIPT_ROUNDS, TRIALS = 72, 108, 4000
 # The slowdowns are extra work, so their true size is known.

@@ -23,7 +23,7 @@ from racing import race
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from agent import Service
-from agent.progress import Progress
+from agent.core.events import Progress
 from support.proxy import Proxy
 from support.sshd import PASSWORD, USER, Sshd
 

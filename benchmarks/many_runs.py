@@ -10,11 +10,11 @@ from datetime import timedelta
 from pathlib import Path
 
 from agent import Service
+from agent.core.run import Run
+from agent.core.store import RunStore
+from agent.core.workspace import Workspace
 from agent.notes import Notebook
 from agent.notes.index import Index, save_index
-from agent.runs import Run
-from agent.store import RunStore
-from agent.workspace import Workspace
 
 ROUNDS, EXPERIMENTS = 11, 30
 

@@ -18,12 +18,12 @@ from typing import Any
 
 import torch
 
-from agent.analysis import analyze
+from agent.results.analysis import analyze
 from gpuexp.capture_trace import TraceRecorder
 from gpuexp.capture_window import Recorder
 from gpuexp.values import ValueRecorder
 
-SCRIPTS = Path(__file__).resolve().parents[1] / "tests/slow_scripts"
+SCRIPTS = Path(__file__).resolve().parents[1] / "tests/data/slow_scripts"
 ROUNDS = 21
 Step = Callable[[bool], float]
 

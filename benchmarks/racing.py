@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 
 # Takes the place of `-m agent`, and prints the peak last.
 PEAK = f"""
-import agent.cli, atexit, resource
+import agent.interfaces.cli.main, atexit, resource
 unit = {1 if sys.platform == "darwin" else 1024}
 atexit.register(lambda: print("peak MB", round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e6)))
 agent.cli.main()

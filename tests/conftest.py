@@ -8,7 +8,7 @@ import pytest
 from hypothesis import settings
 
 from agent import Service
-from agent.placeholders import held
+from agent.core.placeholders import held
 from support import CORPUS, need
 from support.gpus import FakeGpus
 from support.servers import running_cluster, running_engine

@@ -10,11 +10,11 @@ import zlib
 from pathlib import Path
 
 from agent import worker
-from agent.errors import HostError, LinkLost
+from agent.core.errors import HostError, LinkLost
+from agent.core.profile import Profile
 from agent.hosts.conda import DEFINE_CONDA
-from agent.hosts.profile import Profile
 from agent.hosts.slurm import DEFINE_MODULE, quoted_path
-from agent.hosts.transport import MAX_NOISE_BYTES, Pipe, Transport
+from agent.hosts.transports.base import MAX_NOISE_BYTES, Pipe, Transport
 
 TIMEOUT_S = 90
 OLDEST_PYTHON = (3, 9)

@@ -5,8 +5,8 @@ import itertools
 from collections.abc import Callable
 from typing import Any
 
-from agent.errors import HostError, LinkLost
-from agent.hosts.transport import Pipe
+from agent.core.errors import HostError, LinkLost
+from agent.hosts.transports.base import Pipe
 from agent.worker import frames
 
 SILENCE_S = 4 * frames.HEARTBEAT_S

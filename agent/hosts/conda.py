@@ -4,7 +4,7 @@ import re
 import shlex
 from dataclasses import dataclass
 
-from agent.hosts.transport import Transport, output_of
+from agent.hosts.transports.base import Transport, output_of
 
 _ROOTS = r"""
 _conda_roots() {

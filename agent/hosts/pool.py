@@ -8,17 +8,17 @@ from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, TypeVar
 
-from agent.errors import HostError, LinkLost
+from agent.core.errors import HostError, LinkLost
+from agent.core.profile import Profile
+from agent.core.workspace import Workspace
 from agent.hosts.bootstrap import start_worker
 from agent.hosts.channel import Channel
-from agent.hosts.local import Local
-from agent.hosts.profile import Profile
-from agent.hosts.transport import Ask, Transport, TurnedAway
-from agent.workspace import Workspace
+from agent.hosts.transports.base import Ask, Transport, TurnedAway
+from agent.hosts.transports.local import Local
 
 if TYPE_CHECKING:
-    from agent.hosts.openssh import OpenSsh
-    from agent.hosts.ssh import Ssh
+    from agent.hosts.transports.openssh import OpenSsh
+    from agent.hosts.transports.ssh import Ssh
 
 T = TypeVar("T")
 # A connection that keeps dying this young has a fault that retrying will not mend.
@@ -28,10 +28,10 @@ TURNED_AWAY_S = 5
 
 def ssh_transport(workspace: Workspace, profile: Profile, ask: Ask | None, typed: dict[str, str]) -> "Ssh | OpenSsh":
     if profile.client == "openssh":
-        from agent.hosts.openssh import OpenSsh
+        from agent.hosts.transports.openssh import OpenSsh
 
         return OpenSsh(workspace, profile, interactive=ask is not None)
-    from agent.hosts.ssh import Ssh
+    from agent.hosts.transports.ssh import Ssh
 
     return Ssh(workspace, profile, ask, typed)
 
@@ -97,7 +97,7 @@ class Pool:
         if profile.kind == "local":
             return Local(self.workspace), {}
         if profile.kind == "docker":
-            from agent.hosts.docker import Docker
+            from agent.hosts.transports.docker import Docker
 
             container = Docker(profile)
             await container.connect(notice)

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import BeforeValidator, Field, field_validator
 
-from agent.config import Strict
-from agent.errors import UsageError, suggest
-from agent.hosts import sbatch
+from agent.core import sbatch
+from agent.core.errors import UsageError, suggest
+from agent.core.settings import Strict
 from agent.worker.folder import OWN
 
 if TYPE_CHECKING:
-    from agent.hosts.replies import Cluster
+    from agent.core.replies import Cluster
 
 # These go into #SBATCH lines, which have no quoting to speak of.
 Word = Annotated[str, Field(pattern=r"^[\w][\w.,:+/@-]*$", max_length=200)]

@@ -6,8 +6,8 @@ import shlex
 import unicodedata
 from typing import Any
 
-from agent.errors import UsageError
-from agent.hosts.profile import split_destination
+from agent.core.errors import UsageError
+from agent.core.profile import split_destination
 
 # OpenSSH's options. Those that are not in _KEYS, such as port forwards, do not matter here.
 _OPTIONS = "46AaCfGgKkMNnqsTtVvXxYyB:b:c:D:E:e:F:I:i:J:L:l:m:O:o:P:p:Q:R:S:W:w:"

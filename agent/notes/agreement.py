@@ -8,11 +8,11 @@ import re
 from collections.abc import Sequence
 from statistics import median_low
 
+from agent.core.run import Agreed, Agreement, Finding, Remark, Run
+from agent.core.store import RunStore
+from agent.notes.changes import changed_between
 from agent.notes.figures import both_figures
-from agent.notes.staleness import changed_between
-from agent.results.reported import is_kept
-from agent.runs import Agreed, Agreement, Finding, Remark, Run
-from agent.store import RunStore
+from agent.results.findings import matches_any
 
 TOLERANCE = 0.25  # The least slowdown that separate processes show reliably.
 START_UP_S = 2  # Starting Python and importing torch can vary by this much, whatever the script.
@@ -60,7 +60,7 @@ def judge(run: Run, reruns: Sequence[Run], tolerance: float = TOLERANCE, varies:
         again = [result[stored.key] for result in results if stored.key in result]
         if len(again) < len(reruns):
             judged.append(agreement(stored, None, 0, "differs", "the rerun did not report it", "重跑没有给出这一项"))
-        elif stored.key in timings or is_kept(stored.key, list(varies)):
+        elif stored.key in timings or matches_any(stored.key, list(varies)):
             judged.append(_timing(stored, again, tolerance, elsewhere and stored.key in timings, disturbed))
         else:
             judged.append(_exact(stored, again, OTHER_DEVICE if elsewhere and isinstance(stored.value, float) else 0))

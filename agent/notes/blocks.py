@@ -4,8 +4,8 @@ import codecs
 import re
 from pathlib import Path
 
-from agent.errors import UsageError
-from agent.files import write_atomically
+from agent.core.errors import UsageError
+from agent.core.files import write_atomically
 
 BEGIN, END = b"<!-- gpu-experiment:begin -->", b"<!-- gpu-experiment:end -->"
 # Loose on purpose: a marker that lost a character must be reported, not taken for the user's text.

@@ -1,8 +1,8 @@
 """How a finding or a table's cell is written, in notes and at the terminal."""
 
-from agent.results.marks import marked
+from agent.core.marks import marked
+from agent.core.run import Agreement, Finding
 from agent.results.records import Cell
-from agent.runs import Agreement, Finding
 from gpuexp.units import digits, quantity, scale_for
 
 

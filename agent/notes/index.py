@@ -6,14 +6,14 @@ from collections.abc import Iterable
 from datetime import datetime
 from pathlib import Path
 
-from agent.catalog import SUFFIXES, shipped_names
-from agent.config import Lang
-from agent.errors import UsageError
-from agent.files import write_atomically
-from agent.placeholders import line_without_secrets, without_secrets
-from agent.results.reported import is_kept
-from agent.runs import FORMAT, Agreed, Device, Finding, Run, State, Stored
-from agent.store import RunStore, read_stored
+from agent.core.catalog import SUFFIXES, shipped_names
+from agent.core.errors import UsageError
+from agent.core.files import write_atomically
+from agent.core.placeholders import line_without_secrets, without_secrets
+from agent.core.run import FORMAT, Agreed, Device, Finding, Run, State, Stored
+from agent.core.settings import Lang
+from agent.core.store import RunStore, read_stored
+from agent.results.findings import matches_any
 from gpuexp.signature import as_typed
 
 RECENT_RUNS = 10
@@ -60,7 +60,7 @@ class Entry(Stored):
             run.arguments
         )
         settings += [line_without_secrets(run.source.command or ""), "resumed" * bool(run.resumed_from)]
-        kept = [finding for finding in run.findings if is_kept(finding.key, run.keep)]
+        kept = [finding for finding in run.findings if matches_any(finding.key, run.keep)]
         # With --keep, what was not asked for stays out, even when nothing matches.
         shown = kept[:findings] if run.keep else run.findings[:findings]
         shown += [f for f in run.findings if f.key == "wall_time" and f not in shown and not kept]

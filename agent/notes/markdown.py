@@ -2,7 +2,7 @@
 
 import re
 
-from agent.logs import printable
+from agent.core.text import printable
 
 _SPECIAL = re.compile(r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])|&(?=#?\w+;)|^[#>]|^[-+](?=\s)|^[-=](?=[-=]+$)")
 

@@ -5,11 +5,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from agent.errors import UsageError
+from agent.core.errors import UsageError
+from agent.core.workspace import Workspace
 from agent.notes.blocks import BEGIN, write_block
 from agent.notes.index import HEADLINES, Index
 from agent.notes.sheets import Render, Sheet
-from agent.workspace import Workspace
 
 # Under 100 lines and 12 KB, with room for the markers, the templates' stamp and CRLF.
 MAX_LINES, MAX_BYTES = 96, 11_800

@@ -5,18 +5,18 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from agent.config import Lang
-from agent.errors import UsageError
-from agent.files import locked
+from agent.core.errors import UsageError
+from agent.core.files import locked
+from agent.core.run import Run
+from agent.core.settings import Lang
+from agent.core.store import RunStore
+from agent.core.workspace import Workspace
 from agent.notes import page
 from agent.notes.agreement import contradiction
 from agent.notes.index import Entry, History, Index, load_index, save_index
 from agent.notes.memory import memory_sheets
 from agent.notes.render import renderer
 from agent.notes.sheets import Render, Sheet, stamp_of
-from agent.runs import Run
-from agent.store import RunStore
-from agent.workspace import Workspace
 
 OWN_SECTION = {
     "en": "\n## My notes\n\n<!-- Write here. A rerun rewrites only the marked block above. -->\n",

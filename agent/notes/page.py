@@ -9,18 +9,18 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from agent.assets import asset
-from agent.files import write_atomically
-from agent.hosts import sbatch
-from agent.logs import tail
+from agent.core import sbatch
+from agent.core.files import write_atomically
+from agent.core.placeholders import line_without_secrets, without_secrets
+from agent.core.run import Remark, Run
+from agent.core.text import tail
+from agent.core.workspace import asset
 from agent.notes.plots import draw, lines_of
 from agent.notes.timeline import draw_telemetry
-from agent.placeholders import line_without_secrets, without_secrets
 from agent.results.curves import Curve, load_curves
 from agent.results.profiling import analyses
 from agent.results.records import Cell, Plot, Records, Table, read_records
 from agent.results.telemetry import read_telemetry
-from agent.runs import Remark, Run
 from agent.worker.outputs import walk
 from gpuexp.signature import as_typed
 
@@ -76,7 +76,7 @@ def _profiles(run: Run, folder: Path, plotted: Plotter) -> list[dict[str, Any]]:
     for analysis in analyses(run, folder)[0]:
         plots = []
         if (tree := analysis.tree) and tree.total_us:
-            from agent.analysis.flame import flame_graph
+            from agent.results.analysis.trace.flame import flame_graph
 
             plots = plotted("flame.png", partial(flame_graph, tree))
         shown.append({"analysis": analysis, "plots": plots})

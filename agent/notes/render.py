@@ -8,14 +8,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
-from agent.assets import asset
-from agent.errors import UsageError
-from agent.masking import known_secrets, masked
+from agent.core.errors import UsageError
+from agent.core.marks import legend, marked
+from agent.core.secrets import known_secrets, masked
+from agent.core.workspace import Workspace, asset
 from agent.notes import markdown
 from agent.notes.figures import both_figures, doubt, figure, spread
 from agent.notes.markdown import Markdown
-from agent.results.marks import legend, marked
-from agent.workspace import Workspace
 from gpuexp.signature import as_typed
 from gpuexp.units import quantity
 

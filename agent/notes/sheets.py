@@ -7,10 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from string import ascii_lowercase
 
-from agent.assets import asset
-from agent.files import write_atomically
+from agent.core.files import write_atomically
+from agent.core.workspace import Workspace, asset
 from agent.notes.blocks import write_block
-from agent.workspace import Workspace
 
 Render = Callable[..., str]
 STAMP = re.compile(r"^<!-- templates [a-z]+ -->", re.MULTILINE)

@@ -3,11 +3,11 @@
 from contextlib import suppress
 from pathlib import Path
 
-from agent.errors import UsageError
-from agent.files import write_atomically
+from agent.core.errors import UsageError
+from agent.core.files import write_atomically
+from agent.core.run import FORMAT, Run, Stored
+from agent.core.store import read_stored
 from agent.results.series import MAX_POINTS
-from agent.runs import FORMAT, Run, Stored
-from agent.store import read_stored
 
 MAX_CURVES = 64
 

@@ -3,7 +3,7 @@
 import re
 from typing import Literal
 
-from agent.runs import Finding
+from agent.core.run import Finding
 
 Direction = Literal["higher", "lower"]
 # Only endings that leave no doubt: `_s` alone may be a time or a rate.

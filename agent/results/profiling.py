@@ -4,11 +4,12 @@ import functools
 import shlex
 from pathlib import Path
 
-from agent.analysis import Analysis, Limits, analyze, nsight
-from agent.config import settings_of_run
-from agent.errors import UsageError
-from agent.logs import tail
-from agent.runs import Advice, Remark, Run, State
+from agent.core.errors import UsageError
+from agent.core.run import Advice, Remark, Run, State
+from agent.core.settings import settings_of_run
+from agent.core.text import tail
+from agent.results.analysis import Analysis, Limits, analyze
+from agent.results.analysis.nsight import commands
 from agent.worker.folder import OWN
 
 FOLDER = "profile"  # Beside the script's working folder, so that it comes back as files/profile/.
@@ -46,8 +47,10 @@ def under_nsight(run: Run, start: str) -> str:
     def line(words: list[str]) -> str:
         return shlex.join(words).replace(_REPORT, '"$report"')
 
-    command = nsight.run_command(run.profile, _REPORT, ["bash", "-c", _RESTORE + start, "gpu-experiment"])
-    exports = [f'{line(words)} >>"$report.log" 2>&1' for words in nsight.export_commands(run.profile, _REPORT).values()]
+    command = commands.run_command(run.profile, _REPORT, ["bash", "-c", _RESTORE + start, "gpu-experiment"])
+    exports = [
+        f'{line(words)} >>"$report.log" 2>&1' for words in commands.export_commands(run.profile, _REPORT).values()
+    ]
     return _NSIGHT.format(tool=run.profile, folder=FOLDER, run=line(command), exports="\n".join(exports))
 
 
@@ -81,7 +84,7 @@ def conclude_profile(run: Run, folder: Path) -> None:
             Remark(text="No rule found anything to change.", text_zh="各项规则均未发现需要修改之处。")
         )
     said = "\n".join(tail(folder / "log.txt", 200))
-    refusal = nsight.explain_refusal(run.profile, said) if run.profile == "nsys" or run.profile == "ncu" else None
+    refusal = commands.explain_refusal(run.profile, said) if run.profile == "nsys" or run.profile == "ncu" else None
     if refusal and not read:
         run.reason = f"{run.profile} made no profile"
         run.advice = [Advice(rule="profiler_refused", evidence=run.reason, action=refusal.en, action_zh=refusal.zh)]

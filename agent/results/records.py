@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from agent.config import settings_of_run
-from agent.hosts.replies import well_formed
-from agent.runs import Finding, Gate, Remark, Skip, Stored
+from agent.core.replies import well_formed
+from agent.core.run import Finding, Gate, Remark, Skip, Stored
+from agent.core.settings import settings_of_run
 from agent.worker.frames import most_values
 
 MAX_LINE_BYTES = 4 * 2**20

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from agent.hosts.replies import well_formed
+from agent.core.replies import well_formed
 
 MAX_BYTES, MAX_LINE_BYTES = 64 * 2**20, 2**16
 TAIL_BYTES = 2**16

@@ -7,10 +7,10 @@ import pytest
 from host_bound import BY_NATURE
 from tester import values
 
-from agent.planning.memory import EXTRA_POINTS_FROM_BYTES, MARGIN
+from agent.workflows.plan import EXTRA_POINTS_FROM_BYTES, MARGIN
 from support import CHECKOUT
 
-PEAKS = json.loads((CHECKOUT / "agent/planning/peaks.json").read_bytes())["experiments"]
+PEAKS = json.loads((CHECKOUT / "agent/workflows/peaks.json").read_bytes())["experiments"]
 WORKSPACE_BYTES = 2**28  # The plan counts tensors, and not the workspace that cuBLAS takes for each stream.
 # Timed eagerly on a fast card, the first three would measure Python. None resets torch's count of the peak.
 PLANNED = {

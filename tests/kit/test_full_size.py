@@ -6,7 +6,7 @@ then meaningless, so gates are ignored. Host tensors are counted too, which errs
 Each operator costs the host one launch and the GPU its roofline, which flatters the GPU, again on the safe side.
 The kit's own timer then times that. These are models: none of their figures is a measurement.
 
-`run --dry-run` reads the memory counts from agent/planning/peaks.json. Run this file to rewrite that.
+`run --dry-run` reads the memory counts from agent/workflows/peaks.json. Run this file to rewrite that.
 """
 
 import json
@@ -37,7 +37,7 @@ pytestmark = [
 LARGE, WRITABLE_BYTES = 2**16, 4 * 2**30
 FACTORIES = ("empty.", "rand.", "randn.", "zeros.", "ones.", "full.", "new_zeros.", "new_empty.")
 MARGIN, A16_BUDGET, H100_BUDGET = 1.2, 12e9, 76e9
-PEAKS, REWRITE = Path(__file__).parents[2] / "agent/planning/peaks.json", "GPU_EXPERIMENT_TEST_REWRITE_PEAKS"
+PEAKS, REWRITE = Path(__file__).parents[2] / "agent/workflows/peaks.json", "GPU_EXPERIMENT_TEST_REWRITE_PEAKS"
 DRIFT = 0.05  # The garbage collector decides when a cycle's tensors are freed.
 # Fewer steps hold the same tensors.
 SHORT = {

@@ -1,4 +1,4 @@
-"""A real Slurm cluster and a real Docker engine, started by the recipes in tests/testbed."""
+"""A real Slurm cluster and a real Docker engine, started by the recipes in tests/support/testbed."""
 
 import os
 import shlex
@@ -20,7 +20,7 @@ CACHE = Path("/var/tmp/gpu-experiment-ci")
 
 
 def recipe(name, state, **variables):
-    command = [CHECKOUT / f"tests/testbed/{name}.sh", state]
+    command = [CHECKOUT / f"tests/support/testbed/{name}.sh", state]
     with tempfile.TemporaryFile("w+") as printed:  # Not a pipe, which the servers would keep open.
         subprocess.run(command, env=os.environ | variables, stdin=subprocess.DEVNULL, stdout=printed, check=True)
         printed.seek(0)

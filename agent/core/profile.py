@@ -1,0 +1,270 @@
+"""Host profiles: `hosts/NAME.toml`, read afresh at each call."""
+
+import os
+import re
+import shlex
+import unicodedata
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
+
+from agent.core.errors import UsageError, suggest
+from agent.core.files import locked, write_atomically
+from agent.core.settings import Strict, edit_toml, load_settings, read_toml, validate
+from agent.core.workspace import Workspace
+from agent.hosts.slurm import Slurm
+
+Variable = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
+_DESTINATION = re.compile(
+    r"(?:ssh://)?(?:(?P<user>[^\s:]+)@)?(?:\[(?P<v6>[^\]\s]+)\]|(?P<host>[\w.-]+))(?::(?P<port>\d+))?/?"
+)
+# The variable of `printenv NAME`, or of `$NAME` if it is named like a password: $HOME and $PWD must stay.
+_READS_A_PASSWORD = r"(?:\bprintenv\s+|\$\{?(?=\w*(?i:pass(?!word_store)|secret|_pwd?\b)))(\w+)"
+_WORD_KEYS = {"kind", "client", "address", "port", "user", "jump", "password_env", "device", "shm_size"}
+_PATH_KEYS = {"key", "python", "workdir", "collect", "mounts"}
+_DOCKER_KEYS = {"image", "engine", "gpus", "vendor", "mounts", "shm_size", "idle_s"}
+
+
+class Profile(Strict):
+    name: str = Field(default="local", exclude=True)
+    kind: Literal["local", "ssh", "docker"]
+    client: Literal["asyncssh", "openssh"] = "asyncssh"
+    address: str | None = None
+    port: Annotated[int, Field(ge=1, le=65535)] | None = None
+    user: str | None = None
+    jump: str | None = None
+    password_env: Variable | None = Field(default=None, examples=["A16_PASSWORD"])
+    password_command: str | None = None
+    key: str | None = None
+    setup: str = Field(default="", max_length=20_000)
+    python: str | None = None
+    device: Literal["cuda", "mps", "cpu", "auto"]
+    workdir: str = Field(default="~/.gpu-experiment", min_length=1)
+    collect: list[str] = []
+    constraints: list[str] = []
+    price_per_hour: NonNegativeFloat | None = None
+    agent_code: bool = False
+    agent_max_gpus: NonNegativeInt | None = None
+    agent_max_minutes: NonNegativeFloat | None = None
+    agent_gpu_hours_per_day: NonNegativeFloat | None = None
+    env: dict[Variable, str] = {}
+    secret_env: list[Variable] = Field(default=[], examples=["HF_TOKEN"])
+    grace_s: float = Field(default=30, ge=0, le=3600)
+    on_finish: str | None = Field(default=None, max_length=20_000)
+    on_idle: str | None = Field(default=None, max_length=20_000)
+    idle_minutes: PositiveFloat = 30
+    disk_outlives_stop: bool = False
+    image: str | None = None
+    engine: str | None = None
+    gpus: Literal["all"] | Annotated[list[NonNegativeInt], Field(min_length=1)] = "all"
+    vendor: Literal["nvidia", "amd"] | None = None
+    mounts: list[Annotated[str, Field(pattern=r"^[/~][^:]*(:/[^:]*)?(:ro)?$")]] = Field(
+        default=[], examples=["/source:/target"]
+    )
+    shm_size: str = Field(default="8g", examples=["8g"], pattern=r"^\d+[kmgKMG]?[bB]?$")
+    idle_s: PositiveInt = 300
+    slurm: Slurm | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_in(cls, values: dict[str, Any]) -> dict[str, Any]:
+        values = {key: _as_meant(key, value) for key, value in values.items()}
+        kind = values.get("kind", "ssh" if "address" in values else "docker" if "image" in values else "local")
+        filled = {"kind": kind, "device": "auto" if kind == "local" else "cuda", **values}
+        if kind == "docker":
+            filled.setdefault("workdir", "/gpu-experiment")
+        if isinstance(values.get("address"), str):
+            for key, part in split_destination(values["address"]).items():
+                if key != "address" and str(values.get(key, part)) != str(part):
+                    raise ValueError(f"`address` and `{key}` name different {key}s")
+                filled[key] = part
+        return filled
+
+    @field_validator("collect", "constraints", "mounts", "secret_env", mode="before")
+    @classmethod
+    def _one_or_many(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value
+
+    @field_validator("env", mode="before")
+    @classmethod
+    def _numbers_as_text(cls, value: Any) -> Any:
+        if not isinstance(value, dict):
+            return value
+        return {name: str(item) if type(item) in (int, float) else item for name, item in value.items()}
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.kind == "ssh" and not self.address:
+            raise ValueError('kind = "ssh" needs an `address`')
+        if self.kind != "ssh" and (self.address or self.port or self.user):
+            raise ValueError('`address`, `port` and `user` need kind = "ssh"')
+        if self.kind == "docker" and (not self.image or self.slurm or not self.workdir.startswith("/")):
+            raise ValueError('kind = "docker" needs an `image` and an absolute `workdir`, and takes no [slurm]')
+        for key in () if self.kind == "docker" else self.model_fields_set & _DOCKER_KEYS:
+            raise ValueError(f'`{key}` needs kind = "docker"' + (", or belongs under [slurm]" if self.slurm else ""))
+        if self.on_idle and self.slurm:
+            raise ValueError("`on_idle` has no meaning with [slurm], where a job gives back its node when it ends")
+        if "idle_minutes" in self.model_fields_set and not self.on_idle:
+            raise ValueError("`idle_minutes` needs an `on_idle` command")
+        for name in set(self.secret_env) & {*self.env, self.password_env}:
+            raise ValueError(f"{name} is in `secret_env`, so it cannot be in `env` or be the `password_env` too")
+        return self
+
+    @property
+    def endpoint(self) -> str:
+        """Which machine this is, as people write it."""
+        if self.kind == "local":
+            return "this machine"
+        if self.kind == "docker":
+            # The image and the workdir decide which volume is seen, and where.
+            return f"{self.image} with {self.workdir} on {self.engine or os.environ.get('DOCKER_HOST') or 'Docker'}"
+        address = f"[{self.address}]" if ":" in str(self.address) else self.address
+        return f"{self.user + '@' if self.user else ''}{address}{f':{self.port}' if self.port else ''}"
+
+
+def _as_meant(key: str, value: Any) -> Any:
+    """A value as it was pasted, or typed on a Chinese keyboard. What cannot be meant is refused."""
+    if isinstance(value, bool) and key not in ("agent_code", "disk_outlives_stop"):
+        raise ValueError(f"`{key}` cannot be true or false")
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else [value]
+    for text in (item for item in items if isinstance(item, str)):
+        if "\0" in text or (key in _PATH_KEYS | _WORD_KEYS and re.search(r"[\x00-\x1f]", text.strip())):
+            raise ValueError(f"`{key}` holds a control character; in double quotes, \\n and \\t are escapes")
+        if key in _PATH_KEYS and re.match(r"[A-Za-z]:[\\/]|[~.]\\|\\\\|%\w+%", text):
+            raise ValueError(f"`{key}` is a Windows path; use forward slashes, and under WSL /mnt/c/ for C:\\")
+        if key == "key" and os.path.expanduser(text).startswith("~"):
+            raise ValueError("`key` starts in the home of an unknown user; your own is ~/")
+    if isinstance(value, str) and key in _WORD_KEYS:
+        return unicodedata.normalize("NFKC", value).replace("。", ".").replace("\u200b", "").strip()
+    if isinstance(value, list) and key in _PATH_KEYS:
+        return [_as_meant(key, item) for item in value]
+    return re.sub(r"^[~～]/", "~/", value.strip()) if isinstance(value, str) and key in _PATH_KEYS else value
+
+
+def split_destination(text: str) -> dict[str, Any]:
+    """The `address`, and the `user` and `port` if given, of `[ssh://][user@]host[:port]`."""
+    user, _, host = text.strip().rpartition("@")
+    if host.count(":") > 1 and re.fullmatch(r"[0-9A-Fa-f:.]+", host):  # A bare IPv6 address.
+        text = f"{user}@[{host}]".lstrip("@")
+    match = _DESTINATION.fullmatch(text.strip())
+    if re.match(r"\s*ssh\s", text):
+        raise ValueError("the address is a whole ssh command, which `gpu-experiment host add NAME 'LINE'` takes")
+    if match is None or not _is_host_name(match["v6"] or match["host"]):
+        raise ValueError("the address must look like gpu.example.com or root@gpu.example.com:2222")
+    parts = {
+        "address": match["v6"] or match["host"],
+        "user": match["user"],
+        "port": match["port"] and int(match["port"]),
+    }
+    return {key: part for key, part in parts.items() if part is not None}
+
+
+def _is_host_name(name: str) -> bool:
+    with suppress(UnicodeError):  # As the resolver would raise, for an empty or overlong label.
+        return name.isprintable() and not name.encode("idna").startswith(b"-")
+    return False
+
+
+def host_names(workspace: Workspace) -> list[str]:
+    return sorted({"local", *(path.stem for path in workspace.hosts.glob("[!.]*.toml"))})
+
+
+def profile_path(workspace: Workspace, name: str) -> Path:
+    if not re.fullmatch(r"\w[\w.-]{0,63}", name):
+        hint = "A name is up to 64 letters, digits, dots, dashes or underscores: host add a16 'ssh root@box'"
+        raise UsageError("unknown_host", "That is not a host's name.", hint)
+    return workspace.hosts / f"{name}.toml"
+
+
+def load_profile(workspace: Workspace, name: str | None) -> Profile:
+    """The named host, or the default one."""
+    name = name or load_settings(workspace).host
+    path = profile_path(workspace, name)
+    if path.is_file():
+        return parse_profile(name, read_toml(path))
+    if name == "local":
+        return parse_profile(name, {})
+    names = host_names(workspace)
+    hint = f"Hosts: {', '.join(names)}. Add one with: gpu-experiment host add {name} 'ssh -p PORT USER@ADDRESS'"
+    raise UsageError("unknown_host", f"There is no host named {name!r}.", suggest(name, names) + hint)
+
+
+def parse_profile(name: str, values: dict[str, Any]) -> Profile:
+    where = f"hosts/{name}.toml"
+    if any(key.lower() in ("password", "passwd", "pass", "pwd", "密码") for key in values):
+        variable = re.sub(r"^[^A-Z]+|[^A-Z0-9]", "", name.upper()) or "HOST"
+        hint = f'Replace it with password_env = "{variable}_PASSWORD" and export that variable, or use a key.'
+        raise UsageError("profile", f"{where} holds a password, which must never be in a file.", hint)
+    if not values and name != "local":  # It would otherwise mean this machine, and run here under that name.
+        raise UsageError("profile", f"{where} is empty.", f"Fill it in with: gpu-experiment host add {name} 'ssh ...'")
+    if "name" in values:
+        raise UsageError("profile", f"{where}: unknown key 'name'.", "Remove it: the file's name is the host's.")
+    if isinstance(values.get("slurm"), dict):  # On its own, so that a misspelt key gets its own suggestions.
+        validate(Slurm, values["slurm"], "profile", f"{where}, [slurm]")
+    return validate(Profile, {**values, "name": name}, "profile", where)
+
+
+def password_variables(workspace: Workspace) -> set[str]:
+    """The variables that hold any host's password, even in a profile that has other faults."""
+    variables = set()
+    for path in workspace.hosts.glob("*.toml"):
+        with suppress(UsageError, OSError):
+            values = {key.lower(): str(value) for key, value in read_toml(path).items()}
+            variables.add(unicodedata.normalize("NFKC", values.get("password_env", "")).strip(" $"))
+            variables.update(re.findall(_READS_A_PASSWORD, values.get("password_command", "")))
+    return variables
+
+
+def secret_variables(workspace: Workspace) -> set[str]:
+    """The variables that any profile forwards as secrets, even one that has other faults."""
+    variables = set[str]()
+    for path in workspace.hosts.glob("*.toml"):
+        with suppress(UsageError, OSError):
+            names = read_toml(path).get("secret_env", [])
+            variables.update(map(str, names if isinstance(names, list) else [names]))
+    return variables
+
+
+def describe_hosts(workspace: Workspace) -> list[dict[str, Any]]:
+    """What `host list` prints. A profile that cannot be read is listed with its `error`."""
+    default, entries = load_settings(workspace).host, []
+    for name in host_names(workspace):
+        try:
+            shown = {"kind", "address", "port", "user", "device", "constraints", "image", "slurm"}
+            shown |= {key for key in Profile.model_fields if key.startswith("agent_")}
+            profile = load_profile(workspace, name)
+            facts = profile.model_dump(include=shown) | {"endpoint": profile.endpoint}
+        except UsageError as error:
+            facts = {"error": f"{error.message} {error.hint}"}
+        entries.append({"name": name, "default": name == default, **facts})
+    return entries
+
+
+def set_default_host(workspace: Workspace, name: str) -> None:
+    load_profile(workspace, name)
+    with locked(workspace.hosts):
+        write_atomically(workspace.settings_file, edit_toml(workspace.settings_file, {"host": name}))
+
+
+def credential_files(workspace: Workspace) -> set[Path]:
+    """The files that any profile names as its key, or in its `password_command`."""
+    words = []
+    for path in workspace.hosts.glob("*.toml"):
+        with suppress(UsageError, OSError, ValueError):
+            values = read_toml(path)
+            words += [
+                str(_as_meant("key", values.get("key", ""))),
+                *shlex.split(str(values.get("password_command", ""))),
+            ]
+    paths = (workspace.root / os.path.expanduser(word.lstrip("<")) for word in words)
+    return {path.resolve() for path in paths if os.path.isfile(path)}

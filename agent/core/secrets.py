@@ -1,0 +1,96 @@
+"""Finds the secrets that this process knows, and keeps them out of notes and of what a model is sent."""
+
+import os
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+from agent.core.errors import UsageError
+from agent.core.placeholders import held
+from agent.core.profile import Profile, password_variables, secret_variables
+from agent.core.settings import read_toml
+from agent.core.workspace import Workspace
+from agent.hosts.transports.passwords import learnt
+from agent.worker import secrets
+
+# Wider than `secrets.is_secret`, since a model's code loses little by lacking a variable.
+_HIDDEN_NAME = r"(?i)(^|_)(TOKEN|SECRET|PASS|KEY|APIKEY|CREDENTIALS?|AUTH|PAT)($|_)|PASSW(OR)?D|_PWD?$|SSHPASS"
+
+
+def known_secrets(workspace: Workspace) -> list[str]:
+    """From the shell, the profiles, logins and this process's options, in the forms that get printed."""
+    found = secrets.in_variables(os.environ)
+    for path in workspace.hosts.glob("*.toml"):
+        with suppress(UsageError, OSError, AttributeError):
+            found |= secrets.in_variables({name: str(value) for name, value in read_toml(path).get("env", {}).items()})
+    # The host has masked the short ones where a script had them. Here they would hide words of unrelated runs.
+    found = {value for value in (*found, *held.values()) if len(value) >= secrets.DISTINCT}
+    return printed_forms([*found, *_values(secret_variables(workspace)), *_passwords(workspace)])
+
+
+def printed_forms(values: Iterable[str]) -> list[str]:
+    return list(map(os.fsdecode, secrets.as_printed(values)))
+
+
+def _values(names: set[str]) -> list[str]:
+    return [os.environ.get(name, "") for name in names]
+
+
+def _passwords(workspace: Workspace) -> list[str]:
+    """After a login, those from a command or a prompt are among them."""
+    return [*_values(password_variables(workspace)), *learnt]
+
+
+def printed_passwords(workspace: Workspace) -> list[str]:
+    """The hosts' passwords, which no host is told and so cannot mask."""
+    return printed_forms(_passwords(workspace))
+
+
+def hidden_from_a_model(workspace: Workspace) -> str:
+    """A pattern for the names of the variables that a model's own code runs without."""
+    return "|".join([_HIDDEN_NAME, *(f"^{re.escape(name)}$" for name in secret_variables(workspace))])
+
+
+def forwarded(profile: Profile, names: list[str]) -> dict[str, str]:
+    values, where = {name: os.environ.get(name, "") for name in names}, f"hosts/{profile.name}.toml"
+    for name, value in values.items():
+        if not value:
+            hint = f"Export it in this shell, or take it out of `secret_env` in {where}."
+            raise UsageError("secret", f"The secret {name} is not set.", hint)
+        if len(value) < secrets.SHORTEST:
+            message = f"The secret {name} is under {secrets.SHORTEST} characters, so masking it would garble the log."
+            raise UsageError("secret", message, f"If it is a setting, move it to `env` in {where}.")
+    return values
+
+
+def refuse_in_clear(options: dict[str, Any], declared: dict[str, str]) -> None:
+    """A declared secret may have no name or shape that earns it a placeholder. It would also override an --env."""
+    for name, value in declared.items():
+        if name in options["env"] or masked(options, [value]) != masked(options, []):
+            hint = f"The run has it as a variable: read that, or write '${name}' in single quotes in --command."
+            raise UsageError("secret", f"The run's options hold the secret {name}, and would be stored.", hint)
+
+
+def refuse_passwords(options: dict[str, Any], workspace: Workspace) -> None:
+    """After the login, so that a password from a command is known too. One like `root` may be meant as a word."""
+    passwords = [word for word in printed_passwords(workspace) if len(word) >= secrets.DISTINCT]
+    if masked(options, passwords) != masked(options, []):
+        message = "The run's options hold a host's password, and would be stored."
+        raise UsageError("secret", message, "Take it out. A script gets its own secrets through `secret_env`.")
+
+
+def masked(value: Any, known: list[str], typed: bool = False) -> Any:
+    """Any JSON value, with the known secrets in its texts hidden, and whatever else looks like one.
+
+    `typed` hides more, at the risk of garbling prose: it is for shell scripts, and for text that goes to strangers.
+    """
+    if isinstance(value, dict):
+        return {masked(key, known, typed): masked(item, known, typed) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [masked(item, known, typed) for item in value]
+    if not isinstance(value, str):
+        return value
+    data, *words = (text.encode(errors="surrogatepass") for text in (value, *known))
+    spans = secrets.find(data, words, typed)
+    return secrets.hide(data, spans).decode(errors="surrogatepass") if spans else value

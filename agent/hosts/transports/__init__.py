@@ -1,0 +1,1 @@
+"""The ways to reach a host. A transport starts bash there, and returns a byte pipe."""

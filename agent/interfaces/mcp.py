@@ -1,0 +1,124 @@
+"""The MCP server: it lists the registry's tools, and calls them as a model that is not trusted."""
+
+import asyncio
+import itertools
+import json
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from mcp import types
+from mcp.server import Server, ServerRequestContext
+from mcp.shared.exceptions import MCPError
+
+from agent.core.errors import LabError
+from agent.core.events import Progress, Step
+from agent.core.secrets import known_secrets, masked
+from agent.interfaces.finisher import Finisher
+from agent.interfaces.tools import TOOLS, Caller, briefing
+from agent.runs.policy import ModelPolicy
+from agent.service import Service
+
+# Clients commonly give up on a call after 60 s.
+DEADLINE_S = 40
+PROGRESS_S = 5
+MAX_CHARS = 3600  # A reply travels twice, as text and as structure, and both together stay under 8,000.
+MAX_RESOURCE_BYTES = 256 * 2**10
+Context = ServerRequestContext[Any]
+
+
+class _Steps(Progress):
+    def __init__(self) -> None:
+        self.queue: asyncio.Queue[str] = asyncio.Queue()
+
+    def step(self, step: Step, detail: str) -> None:
+        self.queue.put_nowait(f"{step}: {detail}")
+
+    async def report(self, context: Context) -> None:
+        """Each step, and the last one again now and then, which keeps a client's timer from running out."""
+        message = "working"
+        for count in itertools.count(1):
+            with suppress(TimeoutError):
+                async with asyncio.timeout(PROGRESS_S):
+                    message = await self.queue.get()
+            await context.session.report_progress(count, message=message)
+
+
+class Handlers:
+    def __init__(self, service: Service) -> None:
+        self._service, self._guard, self.finisher = service, ModelPolicy(service.workspace), Finisher(service)
+
+    async def list_tools(self, context: Context, params: object) -> types.ListToolsResult:
+        tools = [
+            types.Tool(
+                name=tool.name,
+                description=tool.description,
+                input_schema=tool.schema,
+                annotations=types.ToolAnnotations(read_only_hint=tool.read_only, destructive_hint=tool.destructive),
+            )
+            for tool in TOOLS.values()
+        ]
+        return types.ListToolsResult(tools=tools)
+
+    async def call_tool(self, context: Context, params: types.CallToolRequestParams) -> types.CallToolResult:
+        steps = _Steps()
+        reporter = asyncio.create_task(steps.report(context))
+        try:
+            caller = Caller(self._service, self._guard, steps, DEADLINE_S, MAX_CHARS)
+            reply, failed = await TOOLS.answer(caller, params.name, params.arguments or {})
+        finally:
+            reporter.cancel()
+            if steps.run and params.name != "fetch_results":  # Also when the client has cancelled the call.
+                self.finisher.follow(steps.run, may_start=params.name in ("run_experiment", "compare_runs"))
+        text = types.TextContent(type="text", text=json.dumps(reply, ensure_ascii=False, separators=(",", ":")))
+        return types.CallToolResult(content=[text], structured_content=reply, is_error=failed)
+
+    def _resources(self) -> dict[str, Path]:
+        workspace = self._service.workspace
+        notes = sorted(workspace.notebook.glob("experiments/*.md"))
+        found = {"gpu-experiment://memory": workspace.memory} if workspace.memory.exists() else {}
+        return found | {f"gpu-experiment://notes/{quote(note.name)}": note for note in notes}
+
+    async def list_resources(self, context: Context, params: object) -> types.ListResourcesResult:
+        found = self._resources().items()
+        return types.ListResourcesResult(
+            resources=[types.Resource(uri=uri, name=path.name, mime_type="text/markdown") for uri, path in found]
+        )
+
+    async def read_resource(
+        self, context: Context, params: types.ReadResourceRequestParams
+    ) -> types.ReadResourceResult:
+        try:
+            with self._guard.inside(self._resources()[str(params.uri)]).open("rb") as file:
+                text = file.read(MAX_RESOURCE_BYTES).decode("utf-8-sig", errors="replace")
+        except (KeyError, OSError, LabError) as error:
+            raise MCPError(types.INVALID_PARAMS, "There is no such resource; list them first.") from error
+        text = masked(text, known_secrets(self._service.workspace))
+        contents = types.TextResourceContents(uri=params.uri, mime_type="text/markdown", text=text)
+        return types.ReadResourceResult(contents=[contents])
+
+
+@asynccontextmanager
+async def serving(service: Service) -> AsyncIterator[Server[Any]]:
+    handlers = Handlers(service)
+    await handlers.finisher.pick_up()
+    try:
+        yield Server(
+            "gpu-experiment",
+            instructions=f"Read the resource gpu-experiment://memory first, if it exists.\n\n{briefing.RULES}",
+            on_list_tools=handlers.list_tools,
+            on_call_tool=handlers.call_tool,
+            on_list_resources=handlers.list_resources,
+            on_read_resource=handlers.read_resource,
+        )
+    finally:
+        await handlers.finisher.close()
+
+
+async def serve_stdio(service: Service) -> None:
+    from mcp.server.stdio import stdio_server
+
+    async with serving(service) as server, stdio_server() as (reader, writer):
+        await server.run(reader, writer, server.create_initialization_options())

@@ -1,0 +1,275 @@
+"""The tools. A docstring here is all that a model knows of its tool."""
+
+import asyncio
+from contextlib import suppress
+from typing import Any, Literal
+
+from pydantic import Field
+
+from agent.core.run import Run
+from agent.core.settings import Lang, Strict
+from agent.core.spec import RunSpec
+from agent.interfaces.tools.drafts import save_draft
+from agent.interfaces.tools.reading import find_file, read_piece
+from agent.interfaces.tools.registry import Caller, Registry
+from agent.interfaces.tools.replies import (
+    AnalysisReply,
+    CheckReply,
+    ComparisonReply,
+    ExperimentsReply,
+    HostsReply,
+    PushReply,
+    RunReply,
+    RunsReply,
+    SearchReply,
+    TextReply,
+)
+
+TOOLS = Registry()
+_REPLY_S = 5  # Kept back from a deadline, to say how far a comparison has come.
+
+
+class OnHost(Strict):
+    host: str | None = Field(default=None, description="Default: the workspace's default host.")
+
+
+class OfScript(OnHost):
+    experiment: str | None = Field(
+        default=None, description="A name from list_experiments, or a .py, .sh, .cu or .sbatch file in the workspace."
+    )
+    source: str | None = Field(
+        default=None,
+        max_length=200_000,
+        description="Python that you wrote, saved under the name `experiment`. It runs only where the user allows.",
+    )
+
+    def saved(self, caller: Caller) -> str | None:
+        """The name to run, once any source is saved."""
+        workspace = caller.service.workspace
+        return self.experiment if self.source is None else save_draft(workspace, self.experiment or "", self.source)
+
+
+class PushArguments(OfScript):
+    experiment: str
+
+
+class OfRun(Strict):
+    run_id: str = Field(description='An id, a unique prefix or suffix of one, or "last".')
+
+
+class FetchArguments(OfRun):
+    pattern: str | None = Field(default=None, description="A glob. These files are fetched in mid-run too.")
+
+
+class RunArguments(RunSpec, OfScript):
+    wait_s: float | None = Field(default=None, ge=0, description="Return after this long; the run goes on.")
+
+
+class StatusArguments(OfRun):
+    wait_s: float = Field(default=0, ge=0, description="Wait up to this long for the run to end.")
+
+
+class NoteArguments(OfRun):
+    lang: Lang | None = None
+    commentary: str | None = Field(default=None, max_length=4000, description="What the result means, in plain text.")
+
+
+class MemoryArguments(OfRun):
+    commentary: str | None = Field(default=None, max_length=300, description="One sentence worth remembering.")
+
+
+class Page(Strict):
+    offset: int = Field(default=0, ge=0, description="Entries to skip.")
+
+
+class ListArguments(Page):
+    name: str | None = Field(default=None, description="Show this experiment with its parameters.")
+
+
+class RunsArguments(Page):
+    limit: int = Field(default=10, ge=1, le=50)
+
+
+class ReadArguments(Strict):
+    run_id: str | None = Field(default=None, description="Leave out to read from the workspace.")
+    what: Literal["log", "note", "file", "source"] | None = Field(default=None, description="Default: log, or file.")
+    path: str | None = Field(default=None, description="A run's file; else a workspace path or experiment name.")
+    offset: int | None = Field(default=None, ge=0, description="In bytes. Default: a log's end, else the start.")
+
+
+class AnalyzeArguments(Strict):
+    path: str = Field(description="In the workspace; or with run_id, one of that run's files.")
+    run_id: str | None = None
+
+
+class CompareArguments(OnHost):
+    a: str = Field(description='The baseline: a run id, or an experiment or file, as in "NAME n=1" or "x.py --n 1".')
+    b: str = Field(description="What is judged against it, in the same form.")
+    parameters: dict[str, Any] = Field(default={}, description="For both sides.")
+    parameters_a: dict[str, Any] = {}
+    parameters_b: dict[str, Any] = {}
+    findings: list[str] = Field(default=[], description="Judge only these keys, which may save runs.")
+    better: dict[str, Literal["higher", "lower"]] = Field(default={}, description="For keys that do not say.")
+    margin_pct: float | None = Field(default=None, description="A smaller difference is the same. Default: 2.")
+    size: Literal["quick", "full"] | None = None
+    gpus: int | None = None
+    timeout_s: float | None = Field(default=None, description="For each process.")
+    lang: Lang | None = None
+    wait_s: float | None = Field(default=None, ge=0, description="Return after this long; call again to go on.")
+
+
+class SearchArguments(Strict):
+    text: str = Field(description="A few words, in English or Chinese.")
+    limit: int = Field(default=5, ge=1, le=20)
+
+
+async def _wait_up_to(caller: Caller, run_id: str, seconds: float | None) -> Run:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            return await caller.service.wait(run_id, progress=caller.progress)
+    return await caller.service.stored(run_id)
+
+
+@TOOLS.add(read_only=True)
+async def check_gpu(caller: Caller, args: OnHost) -> CheckReply:
+    """Step 1. See whether a host is reachable and its GPUs are free, held (by our runs, which queue) or busy,
+    with its Python, torch and constraints. Takes a few seconds."""
+    report = await caller.service.check(args.host)
+    return CheckReply(next="Call run_experiment; list_experiments shows the catalog.", **report)
+
+
+@TOOLS.add()
+async def push_script(caller: Caller, args: PushArguments) -> PushReply:
+    """Step 2. Check a script's syntax and send it, with the files beside it, without running it.
+    Optional: run_experiment pushes whatever is missing."""
+    pushed = await caller.service.push(args.saved(caller), args.host, guard=caller.guard)
+    return PushReply(next="Call run_experiment with the same experiment and host.", **pushed)
+
+
+@TOOLS.add()
+async def run_experiment(caller: Caller, args: RunArguments) -> RunReply:
+    """All six steps: check, push, run, fetch, write the note, update MEMORY.md. Spends GPU time, and each
+    call is a new run. Returns the run's id, state, findings and advice; if it is still going, call run_status.
+    Like `source`, a `command`, `setup` or `env` runs only where the user allows."""
+    if caller.guard:
+        caller.guard.require_asked()
+    options = args.model_dump(include=set(RunSpec.model_fields), exclude_unset=True)
+    run = await caller.service.run(
+        args.saved(caller), args.host, **options, detach=True, progress=caller.progress, guard=caller.guard
+    )
+    return RunReply.of(await _wait_up_to(caller, run.id, args.wait_s))
+
+
+@TOOLS.add()
+async def fetch_results(caller: Caller, args: FetchArguments) -> RunReply:
+    """Step 4. Bring back a run's log, and its files if it has ended. Returns its findings and the files' names."""
+    run = await caller.service.fetch(args.run_id, progress=caller.progress)
+    if args.pattern:
+        fetched = await caller.service.fetch_files(run.id, args.pattern, limited=caller.guard is not None)
+        return RunReply.of(await caller.service.stored(run.id), files=fetched["files"])
+    return RunReply.of(run, files=await caller.service.files(run.id))
+
+
+@TOOLS.add()
+async def write_note(caller: Caller, args: NoteArguments) -> RunReply:
+    """Step 5. Write an ended run's lab note, or write it again. `commentary` is marked as model-written, and is
+    refused unless each figure in it is in this run's findings, tables, parameters or log."""
+    return RunReply.of(await caller.service.write_note(args.run_id, args.lang, commentary=args.commentary))
+
+
+@TOOLS.add()
+async def update_memory(caller: Caller, args: MemoryArguments) -> RunReply:
+    """Step 6. Put a run's findings in MEMORY.md. A run that did not succeed changes nothing. `commentary` is
+    checked as in write_note, and lasts until a later run replaces this one."""
+    return RunReply.of(await caller.service.update_memory(args.run_id, commentary=args.commentary))
+
+
+@TOOLS.add(read_only=True)
+async def list_experiments(caller: Caller, args: ListArguments) -> ExperimentsReply:
+    """The experiments that can be run by name, each with the question that it answers. Free."""
+    entries = await caller.service.experiments(args.name)
+    if args.name is None:
+        entries = [{key: entry[key] for key in ("name", "question", "error") if key in entry} for entry in entries]
+    step = "Call run_experiment, or list_experiments with a name for its parameters."
+    return ExperimentsReply(next=step, total=len(entries), experiments=entries[args.offset :])
+
+
+@TOOLS.add(read_only=True)
+async def list_hosts(caller: Caller, args: Strict) -> HostsReply:
+    """The hosts, their constraints, and what a model may do on each. Connects to none."""
+    return HostsReply(next="Call check_gpu for a host's state.", hosts=await caller.service.hosts())
+
+
+@TOOLS.add(read_only=True)
+async def list_runs(caller: Caller, args: RunsArguments) -> RunsReply:
+    """Stored runs, newest first, in the state last seen. Connects to no host."""
+    runs = (await caller.service.runs(args.offset + args.limit))[args.offset :]
+    shown = {"experiment", "host", "state", "created_at"}
+    entries = [{"run_id": run.id, **run.model_dump(mode="json", include=shown)} for run in runs]
+    return RunsReply(next="Call run_status for a run's present state and findings.", runs=entries)
+
+
+@TOOLS.add(read_only=True)
+async def run_status(caller: Caller, args: StatusArguments) -> RunReply:
+    """Ask the host how a run is doing. If it has ended, it is also fetched and its note and MEMORY.md written."""
+    run = await caller.service.status(args.run_id, progress=caller.progress)
+    if args.wait_s and not run.ended and not run.unreachable and run.placement.accepted:
+        run = await _wait_up_to(caller, run.id, args.wait_s)
+    return RunReply.of(run)
+
+
+@TOOLS.add(destructive=True)
+async def cancel_run(caller: Caller, args: OfRun) -> RunReply:
+    """End a queued or running run and all its processes. What it has written is kept."""
+    return RunReply.of(await caller.service.cancel(args.run_id, progress=caller.progress))
+
+
+@TOOLS.add(read_only=True)
+async def read(caller: Caller, args: ReadArguments) -> TextReply:
+    """A few thousand characters of a run's log, note, source or file; or, with no run_id, of a file in the
+    workspace or an experiment's source."""
+    run = await caller.service.status(args.run_id) if args.run_id else None
+    piece = read_piece(caller.service.workspace, run, args.what, args.path, args.offset, caller.guard)
+    more = f"Call read with offset={piece['end']} for what follows."
+    return TextReply(next=more if piece["end"] < piece["bytes"] else "This is its end.", **piece)
+
+
+@TOOLS.add(read_only=True)
+async def analyze(caller: Caller, args: AnalyzeArguments) -> AnalysisReply:
+    """Facts and ranked advice from a saved torch trace, Nsight export, or the output of nvidia-smi, rocm-smi,
+    amd-smi, seff or jobstats. Uses no GPU."""
+    run = await caller.service.status(args.run_id) if args.run_id else None
+    found = await caller.service.analyze(find_file(caller.service.workspace, run, "file", args.path, caller.guard))
+    found["facts"] = {
+        key: value[:8] if isinstance(value, list) else value
+        for key, value in found["facts"].items()
+        if key not in ("top_down", "bottom_up")
+    }
+    found["advice"] = [
+        {key: value for key, value in tip.items() if value and not key.endswith("_zh")} for tip in found["advice"]
+    ]
+    return AnalysisReply(next="Gains overlap: mend the first, then measure again. Lists stop at 8 items.", **found)
+
+
+@TOOLS.add()
+async def compare_runs(caller: Caller, args: CompareArguments) -> ComparisonReply:
+    """Is B really better than A? For each finding: the ratio B/A, its interval, and better, worse, same or unclear.
+    Two stored runs are free, but get only a ratio and what differed. Two experiments, files or parameter sets spend
+    GPU time on 12 or 36 runs. Never repeat one to get another verdict."""
+    options = args.model_dump(exclude={"a", "b"}, exclude_unset=True)
+    if caller.deadline_s:
+        longest_s = max(caller.deadline_s - _REPLY_S, caller.deadline_s / 2)
+        options["wait_s"] = longest_s if args.wait_s is None else min(args.wait_s, longest_s)
+    found = await caller.service.compare(args.a, args.b, progress=caller.progress, guard=caller.guard, **options)
+    return ComparisonReply.of(found)
+
+
+@TOOLS.add(read_only=True)
+async def search_notebook(caller: Caller, args: SearchArguments) -> SearchReply:
+    """Search earlier findings and notes, the user's own words included. Free: call it before spending GPU time,
+    since the answer may be known."""
+    found = await caller.service.search(args.text, args.limit, guard=caller.guard)
+    # `text` has the findings in fewer characters.
+    hits = [{key: value for key, value in hit.items() if value and key != "findings"} for hit in found["hits"]]
+    step = "Call read with a hit's path for more. Check its device before relying on it."
+    return SearchReply(next=step if hits else "Try other words, or list_experiments.", total=found["total"], hits=hits)

@@ -1,0 +1,137 @@
+"""What a tool is: pydantic in, pydantic out, and a reply of bounded size."""
+
+import asyncio
+import json
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from inspect import getdoc
+from typing import Any, TypeVar, get_type_hints
+
+from agent.core.errors import HostError, LabError, UsageError, storage_errors, suggest
+from agent.core.events import Progress
+from agent.core.placeholders import names_in
+from agent.core.secrets import known_secrets, masked
+from agent.core.settings import Strict, validate
+from agent.interfaces.tools.replies import Reply, RunReply
+from agent.runs.policy import ModelPolicy
+from agent.service import Service
+
+_TRANSLATIONS = {"question_zh", "title_zh", "text_zh", "reason_zh", "action_zh"}
+
+
+@dataclass(frozen=True)
+class Caller:
+    """Who makes one call. With a guard it is a model, which is not trusted."""
+
+    service: Service
+    guard: ModelPolicy | None = None
+    progress: Progress = field(default_factory=Progress)
+    deadline_s: float | None = None
+    max_chars: int = 7000
+
+
+Handler = TypeVar("Handler", bound=Callable[[Caller, Any], Awaitable[Reply]])
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    description: str
+    arguments: type[Strict]
+    handler: Callable[[Caller, Any], Awaitable[Reply]]
+    read_only: bool
+    destructive: bool
+
+    @property
+    def schema(self) -> dict[str, Any]:
+        return dict(_lean(self.arguments.model_json_schema()))
+
+    async def call(self, caller: Caller, arguments: object) -> dict[str, Any]:
+        if not isinstance(arguments, dict):
+            raise UsageError("arguments", f"{self.name} takes a JSON object.", 'Write it like {"key": "value"}.')
+        if caller.guard and names_in(arguments):  # It would be filled from the user's shell.
+            raise UsageError("secret", "A call cannot hold a secret's placeholder.", "Resume the run, or ask the user.")
+        with storage_errors():
+            reply = await self._within_deadline(caller, validate(self.arguments, arguments, "arguments", self.name))
+        return _for(caller, _english(reply.model_dump(mode="json")))
+
+    async def _within_deadline(self, caller: Caller, arguments: Strict) -> Reply:
+        try:
+            async with asyncio.timeout(caller.deadline_s):
+                return await self.handler(caller, arguments)
+        except TimeoutError as error:
+            if caller.progress.run is None:
+                message = f"{self.name} had no answer from the host in {caller.deadline_s:g} s. No run was started."
+                raise HostError("slow", message, "Try again, or ask the user to check the host.") from error
+        reply = RunReply.of(await caller.service.stored(caller.progress.run.id))
+        if self.name not in ("run_experiment", "run_status"):
+            reply.next = f"{self.name} did not finish in {caller.deadline_s:g} s. Call it again."
+        return reply
+
+
+class Registry(dict[str, Tool]):
+    def add(self, read_only: bool = False, destructive: bool = False) -> Callable[[Handler], Handler]:
+        """Register a function: its docstring describes the tool, and its `args` annotation is the schema."""
+
+        def register(handler: Handler) -> Handler:
+            name, description = handler.__name__, " ".join((getdoc(handler) or "").split())
+            self[name] = Tool(name, description, get_type_hints(handler)["args"], handler, read_only, destructive)
+            return handler
+
+        return register
+
+    def __missing__(self, name: str) -> Tool:
+        hint = f"{suggest(name, self)}Tools: {', '.join(self)}."
+        raise UsageError("unknown_tool", f"There is no tool {name!r}.", hint)
+
+    async def answer(self, caller: Caller, name: str, arguments: object) -> tuple[dict[str, Any], bool]:
+        """The reply, and whether it is an error: a model should read an error, not be stopped by it."""
+        try:
+            return await self[name].call(caller, arguments), False
+        except LabError as error:
+            run = {"run_id": error.context["id"], "state": error.context["state"]} if "id" in error.context else {}
+            problem = {"kind": error.kind, "message": error.message, "hint": error.hint}
+            if error.kind == "parameter":  # The hint is worded for a command line.
+                problem["hint"] += (
+                    " In a tool call, --set values go in `parameters`, and words after -- in `arguments`."
+                )
+            return _for(caller, {**run, "error": problem}), True
+
+
+def _for(caller: Caller, reply: dict[str, Any]) -> dict[str, Any]:
+    """Masked for a model, then shortened until it fits, with the shortened fields named in `truncated`."""
+    reply = masked(reply, known_secrets(caller.service.workspace)) if caller.guard else reply
+    while _size(reply) > caller.max_chars:
+        key = max(reply, key=lambda key: _size(reply[key]))
+        reply[key] = _shorter(reply[key])
+        reply["truncated"] = sorted({*reply.get("truncated", []), key})
+    return reply
+
+
+def _shorter(value: Any) -> Any:
+    if isinstance(value, dict):
+        key = max(value, key=lambda key: _size(value[key]))
+        long_enough = _size(value[key]) > 100 and isinstance(value[key], str | list | dict)
+        return {**value, key: _shorter(value[key])} if long_enough else dict(list(value.items())[:-1])
+    return value[: len(value) * 3 // 4]
+
+
+def _size(value: object) -> int:
+    return len(json.dumps(value, ensure_ascii=False, separators=(",", ":")))
+
+
+def _english(value: Any) -> Any:
+    """Translations would double a reply, and a model needs none."""
+    if isinstance(value, dict):
+        return {key: _english(item) for key, item in value.items() if key not in _TRANSLATIONS}
+    return [_english(item) for item in value] if isinstance(value, list) else value
+
+
+def _lean(schema: Any) -> Any:
+    """A JSON schema without what costs a model tokens and tells it nothing."""
+    if not isinstance(schema, dict):
+        return schema
+    options = [option for option in schema.get("anyOf", ()) if option != {"type": "null"}]
+    if len(options) == 1:
+        schema = {key: value for key, value in schema.items() if key != "anyOf"} | options[0]
+    return {key: _lean(value) for key, value in schema.items() if key != "title" and value not in (None, [])}

@@ -1,0 +1,71 @@
+"""`runs --csv`: one row for each finding, which a spreadsheet opens without running or converting any text."""
+
+import csv
+import io
+import re
+import shlex
+import unicodedata
+from collections.abc import Iterator, Sequence
+from datetime import UTC
+
+from agent.core.placeholders import line_without_secrets, without_secrets
+from agent.core.run import Run
+from agent.core.secrets import known_secrets, masked
+from agent.core.text import printable
+from agent.core.workspace import Workspace
+from gpuexp.signature import as_typed
+
+_OF_A_FINDING = ("key", "value", "unit", "low", "high", "n", "basis", "better", "host_bound")
+_COLUMNS = ("id", "experiment", "host", "device", "state", *_OF_A_FINDING, "started_utc", "size", "gpus", "seed")
+_MORE = ("arguments", "disturbed", "retracted", "profile", "part_of", "run_wall_s", "run_cost")
+_MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}"
+# What a spreadsheet takes for a formula, an error, a truth value, a number, a date or a time.
+_CONVERTED = re.compile(
+    rf"[-=+@'#].*|true|false|[$€£¥(]?[.,]?\d([\d\s.,:/%)年月日+-]|e(?=[\d+-])|t(?=\d))*([ap]m)?"
+    rf"|{_MONTH}[\s/-]?\d[\d\s,/-]*|\d+[\s/-]?{_MONTH}[\d\s,/-]*",
+    re.IGNORECASE | re.DOTALL,
+)
+
+
+def as_text(text: str) -> str:
+    """With a leading apostrophe where one is needed. Removing one leading apostrophe always gives the text back."""
+    text = printable(text)
+    return f"'{text}" if _CONVERTED.fullmatch(unicodedata.normalize("NFKC", text).strip()) else text
+
+
+def findings_csv(runs: Sequence[Run], workspace: Workspace) -> bytes:
+    """UTF-8 with a byte-order mark, without which Excel garbles Chinese."""
+    secrets, text = known_secrets(workspace), io.StringIO()
+    settings = sorted({f"set.{name}" for run in runs for name in (*run.overrides, *run.point)})
+    writer = csv.DictWriter(text, [*_COLUMNS, *_MORE, *settings])
+    writer.writeheader()
+    for run in runs:
+        started = run.started_at and f"{run.started_at.astimezone(UTC):%Y-%m-%d %H:%M:%S}"  # Meant to become a date.
+        for row in _rows(run):
+            texts = {key: as_text(masked(value, secrets)) for key, value in row.items() if isinstance(value, str)}
+            writer.writerow(row | texts | {"started_utc": started})
+    return text.getvalue().encode("utf-8-sig", errors="replace")
+
+
+def _as_number(typed: str) -> float | str:
+    """A plain script's setting is text. It becomes a number only where nothing is lost: not 007, nor 1.10."""
+    if re.fullmatch(r"0|-?[1-9][0-9]{0,14}", typed):
+        return int(typed)
+    return float(typed) if re.fullmatch(r"-?(0|[1-9][0-9]{0,6})(\.[0-9]{0,7}[1-9])?(e-[0-9]{1,2})?", typed) else typed
+
+
+def _rows(run: Run) -> Iterator[dict[str, object]]:
+    """A run that did not succeed, or was profiled or retracted, has one row and no finding."""
+    about: dict[str, object] = run.model_dump(
+        include={"id", "experiment", "host", "state", "size", "seed", "disturbed", "retracted", "profile", "part_of"}
+    )
+    about |= {"device": run.device.name, "gpus": run.total_gpus, "run_wall_s": run.wall_s, "run_cost": run.cost}
+    about["arguments"] = line_without_secrets(run.source.command or "") or shlex.join(without_secrets(run.arguments))
+    typed = {name: _as_number(value) if isinstance(value, str) else value for name, value in run.point.items()}
+    for name, value in (typed | {name: run.parameters[name] for name in run.overrides}).items():
+        about[f"set.{name}"] = as_typed(value) if isinstance(value, list) else value
+    findings = run.findings if run.has_results else []
+    for finding in findings:
+        yield about | {key: getattr(finding, key) for key in _OF_A_FINDING}
+    if not findings:
+        yield about

@@ -1,0 +1,1 @@
+"""Readers of the output of Nsight Systems and Nsight Compute."""

@@ -1,0 +1,1 @@
+"""Analysis of a timeline that torch.profiler or Nsight Systems recorded."""

@@ -1,0 +1,1 @@
+"""Readers of the files and the log that a plain script writes."""

@@ -1,0 +1,1 @@
+"""Takes one run from a request to a stored result: prepare, upload, start, follow, download."""

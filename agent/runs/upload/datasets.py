@@ -1,0 +1,243 @@
+"""`push`: make a host's data set equal to a folder here, sending only what the host lacks."""
+
+import asyncio
+import hashlib
+import json
+import os
+import time
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from agent.core.errors import HostError, UsageError
+from agent.core.events import Progress
+from agent.core.profile import Profile
+from agent.core.replies import DataSet, Holdings, Removal, nonsense
+from agent.core.settings import load_settings
+from agent.core.workspace import Workspace, place_id
+from agent.hosts.channel import Channel
+from agent.hosts.pool import Pool
+from agent.runs.upload.listing import Listing, list_folder, stamp_of, unreadable
+from agent.runs.upload.withheld import Withheld, told
+from agent.worker.blobs import file_digest
+from agent.worker.frames import most_values
+from gpuexp.units import quantity
+
+FRAME_BYTES, FRAME_FILES, FRAMES_IN_FLIGHT = 2**20, 500, 16
+TRIES = 3
+_RESCUED = "written into the data set on the host"
+
+
+def folder_at(workspace: Workspace, typed: str) -> Path:
+    folder = workspace.locate(typed) if typed else None
+    if folder is None or not folder.is_dir():
+        hint = "Give the folder that holds the data: gpu-experiment push HOST DIR"
+        raise UsageError("data", f"There is no folder {typed!r}.", hint)
+    return folder
+
+
+def set_name(folder: Path, given: str | None = None) -> str:
+    name = folder.name.lstrip(".") if given is None else given
+    if not name or name[0] == "." or "/" in name or len(name) > 80 or not name.isprintable():
+        hint = "Use up to 80 characters, with no slash and no leading dot: push HOST DIR --name corpus"
+        raise UsageError("data", f"{name[:80]!r} cannot name a data set.", hint)
+    return name
+
+
+def digest_of(file_digests: dict[str, str]) -> str:
+    """The SHA-256 of a whole data set."""
+    return hashlib.sha256(json.dumps(sorted(file_digests.items())).encode()).hexdigest()
+
+
+async def look(channel: Channel, workdir: str, name: str, project: str, own: bool = False) -> DataSet | None:
+    found = await channel.send("data_look", workdir=workdir, name=name, project=project, own=own)
+    return None if found is None else DataSet.parse(found, channel.host)
+
+
+async def push(
+    pool: Pool, profile: Profile, name: str, folder: Path, progress: Progress, listing: Listing | None = None
+) -> dict[str, Any]:
+    withheld: Withheld = {}
+    # Made while the connection opens, and while the host looks at its own files.
+    listed = asyncio.ensure_future(
+        asyncio.to_thread(lambda: listing or list_folder(folder, pool.workspace, (), withheld))
+    )
+    where = {"workdir": profile.workdir, "name": name, "project": pool.workspace.project}
+    try:
+        action = partial(_push, where=where, folder=folder, listed=listed, progress=progress)
+        return await pool.use(profile, action, load_settings(pool.workspace).reconnect_s, progress.notice)
+    finally:
+        await listed  # What is wrong with the folder outranks a host that is off.
+        if withheld:
+            progress.notice(told(withheld))
+
+
+async def _push(
+    channel: Channel, where: dict[str, Any], folder: Path, listed: "asyncio.Future[Listing]", progress: Progress
+) -> dict[str, Any]:
+    tries = 0
+    while True:
+        held = await look(channel, **where, own=True)
+        upload = _Upload(channel, where, folder, await listed, progress)
+        try:
+            if not (held and held.intact and held.fingerprint == upload.fingerprint):
+                held = await upload.run()
+            counts = {"sent_files": len(upload.queue), "sent_bytes": upload.to_send, "removed_files": upload.removed}
+            return {"host": channel.host, **held.model_dump(exclude={"intact", "fingerprint"}), **counts}
+        except HostError as error:
+            tries += 1
+            if error.kind != "raced" or tries == TRIES:
+                raise
+
+
+@dataclass
+class _Frame:
+    pieces: list[tuple[str, int, int]] = field(default_factory=list)
+    data: list[bytes] = field(default_factory=list)
+    size: int = 0
+
+
+class _Upload:
+    def __init__(self, channel: Channel, where: dict[str, Any], folder: Path, listing: Listing, progress: Progress):
+        self._channel, self._where, self._name = channel, where, where["name"]
+        self._folder, self._listing, self._progress = folder, listing, progress
+        self._plan: dict[str, list[Any]] = {}  # By file: its stamp, digest, staged name, and whether it was resumed.
+        self._plan_key = os.urandom(8).hex()
+        self.fingerprint = hashlib.sha256(json.dumps(listing).encode()).hexdigest()
+        self.queue: list[tuple[str, str, int]] = []  # Each file, its staged name, and how much of it is there.
+        self.to_send = self.removed = 0
+
+    async def run(self) -> DataSet:
+        holdings, free_bytes = await self._holdings()
+        await asyncio.to_thread(self._choose, holdings)
+        if self.to_send > free_bytes:
+            need, have = quantity(self.to_send, "bytes"), quantity(free_bytes, "bytes")
+            message = f"Host {self._channel.host} has {have} free, and {self._name} needs {need} more."
+            raise HostError("disk_full", message, "Free some space with `clean`, or set `workdir` to a larger disk.")
+        await self._send()
+        about = {
+            "name": self._name,
+            "files": len(self._listing),
+            "bytes": sum(stamp[0] for stamp in self._listing.values()),
+            "digest": digest_of({name: entry[1] for name, entry in self._plan.items()}),
+            "fingerprint": self.fingerprint,
+            "origin": place_id(self._folder),
+        }
+        committed = await self._channel.send("data_commit", **self._where, plan=self._plan_key, about=about)
+        return DataSet.parse(committed, self._channel.host)
+
+    async def _holdings(self) -> tuple[Holdings, int]:
+        text, files_left = bytearray(), max(2.0 * len(self._listing), 600_000)
+
+        def receive(_: object, body: bytes) -> None:
+            nonlocal files_left
+            text.extend(body)
+            files_left -= max(len(body) / 256, most_values(body) / 8)
+            if files_left < 0:
+                raise nonsense(self._channel.host, "an endless list of files")
+
+        free_bytes = await self._channel.send("data_begin", on_event=receive, **self._where)
+        try:
+            return Holdings.model_validate(json.loads(text)), int(free_bytes)
+        except (ValueError, TypeError, OverflowError, RecursionError) as error:
+            raise nonsense(self._channel.host, "a malformed list of files") from error
+
+    def _choose(self, holdings: Holdings) -> None:
+        """Only a file with the size of one on the host can be there under another name or date."""
+        sizes = {stamp[0] for stamp, _ in holdings.files.values() if stamp}
+        digests = {digest for _, digest in holdings.files.values()}
+        self.removed = len(holdings.files.keys() - self._listing.keys())
+        for name, stamp in self._listing.items():
+            known, digest = holdings.files.get(name, (None, None))
+            if known != stamp:
+                try:
+                    digest = file_digest(self._folder / name) if stamp[0] in sizes else None
+                except OSError as error:
+                    raise unreadable(error) from error
+            if digest in digests:
+                self._plan[name] = [stamp, digest, None, False]
+            else:
+                key = hashlib.sha256(json.dumps([name, stamp]).encode()).hexdigest()[:32]
+                self.queue.append((name, key, min(holdings.staged.get(key, 0), stamp[0])))
+                self.to_send += stamp[0] - self.queue[-1][2]
+
+    async def _send(self) -> None:
+        frames, started, done = self._frames(), time.monotonic(), 0
+        in_flight: deque[tuple[asyncio.Future[Any], int]] = deque()
+        # The next frame is read and hashed in a thread while this one is encrypted.
+        loop = asyncio.get_running_loop()
+        coming = loop.run_in_executor(None, next, frames, None)
+        try:
+            while frame := await coming:
+                coming = loop.run_in_executor(None, next, frames, None)
+                sent = self._channel.send("data_put", b"".join(frame.data), **self._where, pieces=frame.pieces)
+                in_flight.append((sent, frame.size))
+                await self._channel.drain()
+                while in_flight and (in_flight[0][0].done() or len(in_flight) >= FRAMES_IN_FLIGHT):
+                    await in_flight[0][0]
+                    done += in_flight.popleft()[1]
+                    self._progress.transfer(
+                        self._name, min(done, self.to_send), self.to_send, time.monotonic() - started
+                    )
+            await asyncio.gather(*(sent for sent, _ in in_flight))
+        finally:
+            coming.cancel()
+
+    def _frames(self) -> Iterator[_Frame]:
+        """Small files share a frame."""
+        frame = _Frame()
+        for key, offset, data in self._pieces():
+            frame.pieces.append((key, offset, len(data)))
+            frame.data.append(data)
+            frame.size += len(data)
+            if frame.size >= FRAME_BYTES or len(frame.pieces) == FRAME_FILES:
+                yield frame
+                frame = _Frame()
+        yield frame
+
+    def _pieces(self) -> Iterator[tuple[str, int, bytes]]:
+        for name, key, there in self.queue:
+            digest, stamp, offset = hashlib.sha256(), self._listing[name], 0
+            try:
+                with open(self._folder / name, "rb", buffering=0) as file:
+                    while data := file.read(min(FRAME_BYTES, stamp[0] - offset)):
+                        digest.update(data)
+                        if offset + len(data) > there:
+                            yield key, max(offset, there), data[max(there - offset, 0) :]
+                        offset += len(data)
+                    unchanged = stamp_of(os.fstat(file.fileno()))[:-1] == stamp[:-1]  # FAT makes its inodes up.
+            except OSError as error:
+                raise unreadable(error) from error
+            if not unchanged:
+                hint = "Push again when it is no longer being written. The host's copy is as it was."
+                raise UsageError("changed", f"{self._folder / name} changed while it was being sent.", hint)
+            if not offset:
+                yield key, 0, b""
+            self._plan[name] = [stamp, digest.hexdigest(), key, there > 0]
+        plan = json.dumps(self._plan).encode()
+        for offset in range(0, len(plan), FRAME_BYTES):
+            yield self._plan_key, offset, plan[offset : offset + FRAME_BYTES]
+
+
+async def remove(channel: Channel, profile: Profile, name: str, project: str) -> dict[str, Any]:
+    reply = await channel.call("data_remove", workdir=profile.workdir, name=set_name(Path(), name), project=project)
+    if not (removal := Removal.parse(reply, profile.name)).removed:
+        message = f"Host {profile.name} has no data set {name!r}."
+        raise UsageError("data", message, f"`gpu-experiment check {profile.name}` lists them.")
+    return {
+        "host": profile.name,
+        "removed": [name],
+        "kept": [{"id": path, "reason": _RESCUED} for path in removal.rescued],
+        "freed_bytes": removal.bytes,
+    }
+
+
+def summary(pushed: dict[str, Any]) -> str:
+    sent = f"{pushed['sent_files']:,} sent ({quantity(pushed['sent_bytes'], 'bytes')})"
+    removed = f", {pushed['removed_files']:,} removed" if pushed["removed_files"] else ""
+    removed += "".join(f". What was {_RESCUED} is now in {path}" for path in pushed["rescued"])
+    size = f"{pushed['files']:,} file(s) ({quantity(pushed['bytes'], 'bytes')})"
+    return f"{pushed['name']}: {size}, {sent if pushed['sent_files'] else 'all there already'}{removed}"

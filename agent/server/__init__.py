@@ -1,1 +1,0 @@
-"""`serve`: the tools, notes and MEMORY.md over MCP."""

@@ -1,6 +1,0 @@
-"""The six steps and their helpers as tools: one registry for shell scripts and for models."""
-
-from agent.tools.definitions import TOOLS
-from agent.tools.registry import Caller, Tool
-
-__all__ = ["TOOLS", "Caller", "Tool"]

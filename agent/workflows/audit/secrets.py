@@ -1,0 +1,144 @@
+"""Finds the secrets that earlier runs stored, and takes them out. A script's own files and the user's words stay."""
+
+import hashlib
+import json
+import re
+from contextlib import nullcontext, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from agent.core import placeholders
+from agent.core.errors import UsageError
+from agent.core.files import ignore_in_git, locked, write_atomically
+from agent.core.run import Run
+from agent.core.secrets import known_secrets, masked, printed_forms
+from agent.core.store import RunStore
+from agent.core.text import END_NAME
+from agent.core.workspace import Workspace
+from agent.notes import markdown
+from agent.notes.blocks import read_block, write_block
+from agent.notes.index import index_path
+from agent.worker import secrets
+from agent.worker.outputs import MAX_SEARCHED_BYTES, walk
+from agent.workflows.audit.inspection import beside_the_runs
+
+BLOCK_BYTES, OVERLAP_BYTES = 4 * 2**20, 2**14
+_TEXTS = {"reason", "why", "advice", "warnings", "conclusions", "gates", "skipped", "findings"}
+
+
+def scrub(workspace: Workspace, write: bool) -> list[Path]:
+    """The files that hold a secret; with `write`, that held one."""
+    store, found = RunStore(workspace), list[Path]()
+    runs = [(run, _in_options(run)) for run in store.newest_first()]
+    # A value that could be a word or a figure is looked for only in its own run's files: a rewrite cannot be undone.
+    shared = [
+        value for value in {*known_secrets(workspace), *(v for _, own in runs for v in own)} if _is_unmistakable(value)
+    ]
+    # The runs go last: until they are rewritten, a repeat of this can still learn the values from them.
+    with locked(workspace.notebook) if write and runs else nullcontext():
+        pages = dict.fromkeys(_pages(workspace), shared)
+        for run, values in runs:
+            for path in (store.folder(run.id) / "note.md", workspace.root / (run.note or "")) if values else ():
+                pages |= {path: [*pages[path], *printed_forms(values)]} if path in pages else {}
+        found += [path for path, known in pages.items() if _scrub_block(path, known, write)]
+        found += [path for path in _records(workspace) if _scrub_record(path, shared, write)]
+    for run, values in runs:
+        folder, known = store.folder(run.id), shared + printed_forms(values)
+        streams = dict.fromkeys(("log.txt", END_NAME, "job.sh"), known) | {"records.jsonl": shared}
+        found += [
+            folder / name for name, its in streams.items() if _star(folder / name, secrets.as_printed(its), write)
+        ]
+        if _scrubbed(run, known) != run:
+            found.append(folder / "run.json")
+            if write:
+                store.update(run.id, partial(_rewrite, folder=folder, known=known, values=values))
+    return found
+
+
+def _is_unmistakable(value: str) -> bool:
+    return secrets.looks_random(value) or (
+        len(value) >= secrets.DISTINCT and bool(re.search(r"\d\D*[A-Za-z]|[A-Za-z]\D*\d", value))
+    )
+
+
+def _options(run: Run) -> dict[str, Any]:
+    return run.model_dump(include=placeholders.FIELDS) | {"command": run.source.command}
+
+
+def _in_options(run: Run) -> list[str]:
+    values: dict[str, str] = {}
+    placeholders.withhold(_options(run), into=values)
+    return list(values.values())
+
+
+def _scrubbed(run: Run, known: list[str]) -> Run:
+    options = placeholders.withhold(_options(run), into={})
+    stored = run.model_dump() | masked(run.model_dump(include=_TEXTS), known)
+    stored["source"]["command"] = options.pop("command", run.source.command)
+    return Run.model_validate(stored | options)
+
+
+def _rewrite(run: Run, folder: Path, known: list[str], values: list[str]) -> None:
+    was_sealed, command = run.seal == run.findings_digest, run.source.command
+    vars(run).update(vars(_scrubbed(run, known)))
+    run.seal = run.findings_digest if was_sealed else run.seal
+    if run.source.command != command:
+        source = f"{run.source.command}\n".replace("\r\n", "\n").encode()
+        write_atomically(folder / "source" / run.source.script, source)
+        run.source.sha256 = hashlib.sha256(source).hexdigest()
+    if run.fetched:
+        small = [file for file in walk(folder / "files") if file[1].stat().st_size <= MAX_SEARCHED_BYTES]
+        names = [name for name, path in small if secrets.holds(path.read_bytes(), secrets.as_printed(values))]
+        run.placement.secret_files = sorted({*names, *(run.placement.secret_files or ())})
+        ignore_in_git(folder, [f"files/{name}" for name in names])
+
+
+def _pages(workspace: Workspace) -> list[Path]:
+    return [workspace.memory, *workspace.runs.glob("*/note.md"), *beside_the_runs(workspace, "*.md")]
+
+
+def _records(workspace: Workspace) -> list[Path]:
+    """Ours alone: the user may keep files in the notebook too."""
+    ours = [path for path in beside_the_runs(workspace, "*.json") if b'"format"' in path.read_bytes()]
+    return [*ours, index_path(RunStore(workspace)), *workspace.notebook.glob("replaced/*.txt")]
+
+
+def _masked_page(text: str, known: list[str]) -> str:
+    text = re.sub(r"`[^`\n]+`", lambda code: placeholders.line_without_secrets(code[0]), text)
+    return str(masked(text, [*known, *(markdown.escape(value) for value in known)]))
+
+
+def _scrub_block(path: Path, known: list[str], write: bool) -> bool:
+    with suppress(UsageError):  # The inspection reports a damaged one.
+        if (block := read_block(path, str(path))) and (body := _masked_page(block[0], known)) != block[0]:
+            if write:
+                write_block(path, body)
+            return True
+    return False
+
+
+def _scrub_record(path: Path, known: list[str], write: bool) -> bool:
+    with suppress(FileNotFoundError, ValueError, RecursionError):
+        text = path.read_text("utf-8")
+        before = json.loads(text) if path.suffix == ".json" else text
+        after = masked(before, known, typed=True) if path.suffix == ".json" else _masked_page(text, known)
+        if after != before and write:
+            write_atomically(path, json.dumps(after, indent=1) + "\n" if path.suffix == ".json" else after)
+        return bool(after != before)
+    return False
+
+
+def _star(path: Path, known: list[bytes], write: bool) -> bool:
+    """In place and a star for each byte, since a log's offsets are the host's."""
+    found = False
+    with suppress(FileNotFoundError), path.open("r+b" if write else "rb") as file:
+        for offset in range(0, path.stat().st_size, BLOCK_BYTES):
+            file.seek(offset)
+            spans = secrets.find(file.read(BLOCK_BYTES + OVERLAP_BYTES), known)
+            found |= bool(spans)
+            for start, end, _ in spans if write else ():
+                if start < BLOCK_BYTES:
+                    file.seek(offset + start)
+                    file.write(b"*" * (end - start))
+    return found

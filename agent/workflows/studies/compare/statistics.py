@@ -1,0 +1,235 @@
+"""From the runs of a comparison to a ratio, an interval and a verdict for each finding and race."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Literal, TypeVar
+
+from agent.core.errors import suggest
+from agent.core.run import Finding, Remark, Run
+from agent.core.store import RunStore
+from agent.results.directions import Direction, direction
+from agent.results.findings import matches_any
+from agent.results.records import Race, read_records
+from agent.workflows.studies.compare.record import Judged, Terms, is_checksum
+from agent.workflows.studies.compare.rule import FIRST_LOOK, LAST_LOOK, LOOKS, estimate
+from agent.workflows.studies.compare.seeds import are_seeded
+
+T = TypeVar("T")
+_SIDES: tuple[Literal["A", "B"], ...] = ("A", "B")
+_LARGEST_LOG = 700  # Of a float.
+
+
+@dataclass(frozen=True)
+class _Sample:
+    """A finding's paired differences: of logarithms, or of its values in units of `scale`."""
+
+    entry: Judged
+    d: Sequence[float]
+    margin: float
+    scale: float | None = None
+    identical: bool = False  # Each side gave one value every time.
+
+
+def is_settled(rounds: Sequence[Sequence[Run]], store: RunStore, terms: Terms) -> bool:
+    """Whether to stop: at the last look, when the first leaves nothing open, or when there is nothing to judge."""
+    if len(rounds) not in (1, FIRST_LOOK):
+        return len(rounds) == LAST_LOOK
+    whole = [entry for entry in judge_rounds(rounds, store, terms, final=True) if entry.n == len(rounds)]
+    return all(entry.change or (len(rounds) > 1 and _is_exact(entry.key, terms)) for entry in whole)
+
+
+def judge_rounds(rounds: Sequence[Sequence[Run]], store: RunStore, terms: Terms, final: bool) -> list[Judged]:
+    """A round is a run of each side: a pair, or one process with its races."""
+    if all(len(runs) == 2 for runs in rounds):
+        return judge_pairs([(a, b) for a, b in rounds], terms, final)
+    runs = [run for (run,) in rounds]
+    return judge_races(runs, [read_records(store.folder(run.id)).races for run in runs], terms, final)
+
+
+def unmatched(rounds: Sequence[Sequence[Run]], store: RunStore, terms: Terms) -> list[Remark]:
+    """A caution for each key in `terms` that names nothing, as a mistyped one does."""
+    if not (rounds and (terms.findings or terms.better or terms.margins)):
+        return []
+    keys = [entry.key for entry in judge_rounds(rounds, store, Terms(), final=False)]
+    listed = ", ".join(keys[:20])
+    return [
+        Remark(
+            text=f"{flag} {wanted} matches no finite finding. {suggest(wanted, keys)}The findings: {listed or 'none'}.",
+            text_zh=f"{flag} {wanted} 没有匹配到任何数值有限的结果。现有结果：{listed or '无'}。",
+        )
+        for flag, named in {"--finding": terms.findings, "--better": terms.better, "--margin": terms.margins}.items()
+        for wanted in named
+        if not any(matches_any(key, [wanted]) for key in keys)
+    ]
+
+
+def judge_pairs(pairs: Sequence[tuple[Run, Run]], terms: Terms, final: bool) -> list[Judged]:
+    """Every finding of either side. Only a `final` look gives verdicts."""
+    a, b = ([{finding.key: finding for finding in pair[side].findings} for pair in pairs] for side in (0, 1))
+    not_finite = [{skip.name for pair in pairs for skip in pair[side].skipped if skip.not_finite} for side in (0, 1)]
+    judged, samples = [], []
+    for key in _wanted([key for found in (*a, *b) for key in found], terms):
+        ours, theirs = ([found[key] for found in side if key in found] for side in (a, b))
+        first = (ours or theirs)[0]
+        entry = Judged(key=key, unit=first.unit, basis=first.basis, better=_better(first, terms))
+        entry.host_bound_sides = [
+            side for side, found in zip(_SIDES, (ours, theirs), strict=True) if any(f.host_bound for f in found)
+        ]
+        entry.host_bound = bool(entry.host_bound_sides)
+        both = [(x[key].value, y[key].value) for x, y in zip(a, b, strict=True) if key in x and key in y]
+        if not both:
+            entry.a, entry.b = (_mean([f.value for f in side]) if side else None for side in (ours, theirs))
+            where = "A" if ours else "B"
+            _cannot(entry, f"only {where} has it", f"只有 {where} 有这一项")
+        elif len(kinds := dict.fromkeys(f"{f.unit} {f.basis}".strip() for f in ours + theirs)) > 1:
+            _cannot(entry, f"its unit or basis differs: {', '.join(kinds)}", f"单位或依据不同：{'、'.join(kinds)}")
+        else:
+            if _is_exact(key, terms):
+                entry.n, (entry.a, entry.b) = len(both), next(((x, y) for x, y in both if x != y), both[0])
+                entry.verdict = "same" if final and entry.n == len(pairs) else "unclear"  # Unless it is `changed`.
+            else:
+                samples.append(_of_values(entry, both, terms))
+            _say_if_missing(entry, len(pairs))
+        entry.not_finite = [side for side, keys in zip(_SIDES, not_finite, strict=True) if key in keys]
+        if sides := entry.not_finite:
+            _cannot(entry, f"NaN or infinite in {' and '.join(sides)}", f"在 {' 和 '.join(sides)} 中为 NaN 或无穷大")
+        judged.append(entry)
+    if final:
+        _give_verdicts(samples, len(pairs))
+        for sample in (sample for sample in samples if sample.identical and sample.entry.change):
+            _say_identical(sample.entry, are_seeded(pairs))
+    return judged
+
+
+def judge_races(runs: Sequence[Run], races: Sequence[Sequence[Race]], terms: Terms, final: bool) -> list[Judged]:
+    """Each finding that is a ratio of timings, against 1; then each rival's time against the first of its race."""
+    entries: dict[str, Judged] = {}
+    logs: dict[str, list[float]] = {}
+    for run, its_races in zip(runs, races, strict=True):
+        for f in run.findings:
+            if f.unit == "x" and f.n and f.value > 0:
+                entries.setdefault(f.key, Judged(key=f.key, unit="x", basis=f.basis, better=_better(f, terms)))
+                logs.setdefault(f.key, []).append(math.log(f.value))
+                entries[f.key].host_bound |= f.host_bound
+        for key, (d, host_bound) in _by_rival(its_races).items():
+            entries.setdefault(key, Judged(key=key, unit="x", better="lower"))
+            logs.setdefault(key, []).append(d)
+            entries[key].host_bound |= host_bound
+    judged = [entries[key] for key in _wanted(list(entries), terms)]
+    samples = [_of_ratios(entry, logs[entry.key], terms) for entry in judged]
+    for entry in judged:
+        _say_if_missing(entry, len(runs))
+    if final:
+        _give_verdicts(samples, len(runs))
+    return judged
+
+
+def _by_rival(races: Sequence[Race]) -> dict[str, tuple[float, bool]]:
+    """Each `d` and whether it is host-bound, by keys such as `ops=10: replay / eager`, the same in every process."""
+    found, seen = {}, Counter[str]()
+    for race in races:
+        alike = Counter(race.names)
+        names = [name.strip("<>") + f"#{at}" * (alike[name] > 1) for at, name in enumerate(race.names, 1)]
+        for name, d in zip(names[1:], race.d, strict=False):
+            key = f"{race.point}: " * bool(race.point) + f"{name} / {names[0]}"
+            seen[key] += 1
+            if d is not None:
+                found[key + f" (race {seen[key]})" * (seen[key] > 1)] = d, race.host_bound
+    return found
+
+
+def _is_exact(key: str, terms: Terms) -> bool:
+    """A ratio of checksums means nothing, unless the user says how far they may be apart."""
+    return is_checksum(key) and _setting(key, terms.margins) is None
+
+
+def _of_values(entry: Judged, pairs: Sequence[tuple[float, float]], terms: Terms) -> _Sample:
+    a, b = zip(*pairs, strict=True)
+    margin, identical = _setting(entry.key, terms.margins), len(set(pairs)) == 1
+    if min(*a, *b) > 0 and margin is None:
+        entry.a, entry.b = _geometric_mean(a), _geometric_mean(b)
+        return _of_ratios(entry, [math.log(y) - math.log(x) for x, y in pairs], terms, identical)
+    # Zero and negative values have no logarithm. Scaling keeps the largest floats from overflowing.
+    scale = max(map(abs, a + b)) or 1
+    size = fmean(abs(x) / scale for x in a) or 1
+    d = [y / scale - x / scale for x, y in pairs]
+    entry.a, entry.b, entry.n, entry.difference = _mean(a), _mean(b), len(pairs), _finite(fmean(d) * scale)
+    entry.ratio = _finite(entry.b / entry.a) if entry.a > 0 and entry.b >= 0 else None
+    return _Sample(entry, d, size * terms.margin_pct / 100 if margin is None else margin / scale, scale, identical)
+
+
+def _of_ratios(entry: Judged, d: Sequence[float], terms: Terms, identical: bool = False) -> _Sample:
+    entry.n, entry.ratio = len(d), _exp(fmean(d))
+    return _Sample(entry, d, math.log1p(terms.margin_pct / 100), identical=identical)
+
+
+def _give_verdicts(samples: Sequence[_Sample], count: int) -> None:
+    """Between the looks there are none. What never varies cannot be a false alarm, and takes no share of the risk."""
+    whole = [sample for sample in samples if len(sample.d) == count and count in LOOKS]
+    varying = sum(len(set(sample.d)) > 1 for sample in whole)
+    for sample in whole:
+        entry, found = sample.entry, estimate(sample.d, sample.margin, max(varying, 1))
+        ends = (found.low, found.high)
+        if sample.scale and not sample.identical:
+            entry.difference_low, entry.difference_high = (_finite(end * sample.scale) for end in ends)
+        elif not sample.identical:
+            entry.low, entry.high = map(_exp, ends)
+        entry.change = found.change
+        if found.change == "same":
+            entry.verdict = "same"
+        elif found.change and entry.better:
+            entry.verdict = "better" if found.change == entry.better else "worse"
+        elif found.change and not sample.identical:
+            en, zh = found.change, {"higher": "更高", "lower": "更低"}[found.change]
+            _cannot(entry, f"surely {en}, but nothing says which way is better", f"确实{zh}，但未指明优劣方向")
+
+
+def _say_identical(entry: Judged, seeded: bool) -> None:
+    if seeded:
+        entry.explain("identical at every seed", "各随机种子下结果完全相同")
+    elif entry.a == entry.b:
+        entry.explain("identical repeats", "各次重复完全相同")
+    else:
+        en = "identical repeats, so the difference holds for this seed only"
+        entry.explain(en, "各次重复完全相同，因此这一差别仅对该随机种子成立")
+
+
+def _say_if_missing(entry: Judged, count: int) -> None:
+    if entry.n < count:
+        _cannot(entry, f"recorded in only {entry.n} of {count}", f"{count} 次中只有 {entry.n} 次记录了这一项")
+
+
+def _cannot(entry: Judged, en: str, zh: str) -> None:
+    entry.reason, entry.reason_zh = en, zh
+
+
+def _wanted(keys: list[str], terms: Terms) -> list[str]:
+    return [key for key in dict.fromkeys(keys) if not terms.findings or matches_any(key, terms.findings)]
+
+
+def _setting(key: str, by_glob: Mapping[str, T]) -> T | None:
+    return next((value for glob, value in by_glob.items() if matches_any(key, [glob])), None)
+
+
+def _better(finding: Finding, terms: Terms) -> Direction | None:
+    return _setting(finding.key, terms.better) or direction(finding)
+
+
+def _mean(values: Sequence[float]) -> float:
+    return values[0] if len(set(values)) == 1 else sum(value / len(values) for value in values)
+
+
+def _geometric_mean(values: Sequence[float]) -> float | None:
+    return values[0] if len(set(values)) == 1 else _exp(fmean(map(math.log, values)))
+
+
+def _exp(log: float) -> float | None:
+    # Twelve digits, so that twice as much is 2 and not 1.9999999999999998.
+    return float(f"{math.exp(log):.12g}") if log < _LARGEST_LOG else None
+
+
+def _finite(value: float) -> float | None:
+    return value if math.isfinite(value) else None

@@ -1,0 +1,79 @@
+"""The commands that a sweep's note offers: the sweep again, and the `compare` that would confirm its winner."""
+
+import re
+import shlex
+from typing import Any
+
+from agent.core.placeholders import line_without_secrets, without_secrets
+from agent.core.run import Run
+from agent.core.spec import RunSpec
+from agent.results.directions import direction
+from agent.workflows.studies.sweep.grid import Grid
+from agent.workflows.studies.sweep.results import Objective, Ranked
+from gpuexp.signature import as_typed
+
+_FLAGS = {"timeout_s": "timeout", "stall_minutes": "stall", "metrics": "metric", "modules": "module"}
+SHARED = {"timeout_s", "allow_busy", "allow_crashes", "lang", "nodes", "gpu_type", "cpus", "memory", "time", "modules"}
+
+
+def _words(options: RunSpec) -> list[str]:
+    words = []
+    for field, value in options.model_dump(exclude_defaults=True, exclude={"arguments", "parameters"}).items():
+        flag = "--" + _FLAGS.get(field, field).replace("_", "-")
+        if isinstance(value, dict):
+            value = without_secrets([f"{name}={text}" for name, text in value.items()])
+        for one in value if isinstance(value, list) else [value]:
+            words += [flag] if one is True else [flag, line_without_secrets(str(one))]
+    return words + (["--", *without_secrets(options.arguments)] if options.arguments else [])
+
+
+def _as_one_value(value: object) -> str:
+    """Text that would be parted or trimmed goes in quotes."""
+    if isinstance(value, str) and not re.fullmatch(r"[\w./+=:@-]+|\[[\w,. ]*\]", value):
+        return f"'{value}'" if '"' in value else f'"{value}"'
+    return as_typed(value)
+
+
+def repeat(grid: Grid, base: RunSpec, hosts: list[str], each_host: bool, best: str | None) -> str:
+    words = ["gpu-experiment", "sweep", *[grid.script.origin] * (not grid.base.command), "--host", ",".join(hosts)]
+    for name, values in grid.values.items():
+        words += ["--set", f"{name}={','.join(map(_as_one_value, values))}"]
+    words += ["--gpus", ",".join(map(str, grid.gpus))] * bool(grid.gpus)
+    return shlex.join(words + ["--each-host"] * each_host + (["--best", best] if best else []) + _words(base))
+
+
+def confirm(ranking: list[Ranked], by: Objective, typed: dict[str, Any]) -> str | None:
+    """The next best as A and the best as B. `compare` gives both sides the same GPUs and seed, so the next must too."""
+    best, *others = ranking
+    run = best.run
+    rival = next((one for one in others if (one.run.gpus, one.run.seed) == (run.gpus, run.seed)), None)
+    if rival is None:
+        return None
+    words = ["gpu-experiment", "compare", *["--commands"] * bool(run.source.command), _side(rival.run), _side(run)]
+    hosts_differ = rival.point.host != best.point.host
+    words += ["--host-a", rival.run.host, "--host-b", run.host] if hosts_differ else ["--host", run.host]
+    words += ["--finding", by.key] + ["--better", f"{by.key}={by.better}"] * (direction(best.finding) != by.better)
+    for flag, side in (("--env-a", rival.run), ("--env-b", run)):
+        own = [f"{name}={value}" for name, value in side.env.items() if rival.run.env.get(name) != run.env.get(name)]
+        words += [word for pair in without_secrets(own) for word in (flag, pair)]
+    shared = run.model_dump(include={"size", "torchrun", "setup", "metrics"}) | {
+        "gpus": run.gpus if run.gpus != 1 else None,
+        "env": {name: value for name, value in run.env.items() if rival.run.env.get(name) == value},
+        "data": [data.origin for data in run.data],
+        "root": None if run.source.command and run.source.root == "." else run.source.root,
+    }
+    return shlex.join(words + _words(RunSpec.model_validate(typed | shared)))
+
+
+def _side(run: Run) -> str:
+    if run.source.command:
+        return line_without_secrets(run.source.command)
+    settings = [f"{name}={as_typed(run.parameters[name])}" for name in run.overrides]
+    return " ".join(map(_within_a_side, [run.source.origin, *settings, *without_secrets(run.arguments)]))
+
+
+def _within_a_side(word: str) -> str:
+    """`compare` parts a side at its spaces and expands nothing, so few words need quotes inside the shell's own."""
+    if re.fullmatch(r"""[^\s'"\\]+""", word):
+        return word
+    return shlex.quote(word) if re.search(r'["\\]', word) else f'"{word}"'

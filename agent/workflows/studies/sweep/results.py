@@ -1,0 +1,149 @@
+"""What a sweep's runs add up to: the finding that ranks them, the best point, and the scaling over GPUs."""
+
+import re
+from dataclasses import dataclass
+from itertools import pairwise
+
+from agent.core.errors import UsageError, suggest
+from agent.core.run import Finding, Run
+from agent.results.directions import Direction, direction, implied_by
+from agent.workflows.studies.sweep.grid import Point
+
+Done = list[tuple[Point, Run]]  # The points that succeeded.
+
+KNEE = 0.5  # Past the knee, an added GPU brings less than this share of what one brought at the start.
+_DIRECTIONS: dict[str, Direction] = {"max": "higher", "higher": "higher", "min": "lower", "lower": "lower"}
+_NOT_A_SPEED = r"(^|[\W_])(loss|error|acc|accuracy|perplexity|ppl|speedup)$|(准确率|损失)$"
+_SPEED_UNITS = r"|[mu]?s(/.+)?|.+/s|TFLOPS"
+
+
+@dataclass(frozen=True)
+class Objective:
+    key: str
+    better: Direction
+
+    def of(self, run: Run) -> Finding | None:
+        return finding_of(run, self.key)
+
+
+@dataclass(frozen=True)
+class Ranked:
+    point: Point
+    run: Run
+    finding: Finding
+
+
+@dataclass(frozen=True)
+class Gap:
+    point: Point
+    key: str
+    not_finite: bool
+
+
+@dataclass(frozen=True)
+class Step(Ranked):
+    speedup: float  # Over the fewest GPUs.
+    efficiency: float
+    host_bound: bool  # Its own figure, or the one that the speed-up is over.
+
+
+@dataclass(frozen=True)
+class Scaling:
+    series: str
+    device: str
+    steps: list[Step]
+    knee: int | None  # None if it lies beyond the counts that were tried.
+
+
+def finding_of(run: Run, key: str) -> Finding | None:
+    return next((finding for finding in run.findings if finding.key == key), None)
+
+
+def findings(done: Done) -> list[Finding]:
+    """One of each key, in the runs' order, less those that only echo a setting."""
+    first: dict[str, Finding] = {}
+    # The fullest run sets the order: a point that diverged has no loss.
+    for point, run in sorted(done, key=lambda one: -len(one[1].findings)):
+        for finding in run.findings:
+            if finding.basis != "reported" or finding.key.rpartition(".")[2] not in point.axes:
+                first.setdefault(finding.key, finding)
+    return list(first.values())
+
+
+def objective(done: Done, wanted: str | None) -> Objective | None:
+    """`wanted` is KEY, KEY:min or KEY:max. Without it, the first finding that has a direction."""
+    if wanted is None or not done:
+        found = next((Objective(one.key, better) for one in findings(done) if (better := direction(one))), None)
+        # Where every point diverged, the fastest is no winner.
+        return None if found and found.key == "wall_time" and all(_diverged(run) for _, run in done) else found
+    key, _, word = wanted.rpartition(":")
+    key, better = (key, _DIRECTIONS[word]) if word in _DIRECTIONS else (wanted, None)
+    known, again = {one.key: one for _, run in done for one in run.findings}, "No finished point is run again."
+    if key not in known:
+        hint = f"{suggest(key, known)}The findings: {', '.join(list(known)[:20]) or 'none'}. {again}"
+        raise UsageError("best", f"No point has a finding {key!r}.", hint)
+    if not (better := better or direction(known[key])):
+        hint = f"Write --best {key}:max or --best {key}:min. {again}"
+        raise UsageError("best", f"It is not known whether more {key} is better.", hint)
+    return Objective(key, better)
+
+
+def _diverged(run: Run) -> bool:
+    """Whether a finding that might have ranked it is not finite."""
+    return any(skip.not_finite and implied_by(skip.name) for skip in run.skipped)
+
+
+def ranking(done: Done, by: Objective) -> list[Ranked]:
+    """Best first."""
+    ranked = [Ranked(point, run, finding) for point, run in done if (finding := by.of(run))]
+    return sorted(ranked, key=lambda one: one.finding.value, reverse=by.better == "higher")
+
+
+def gaps(done: Done, by: Objective | None) -> list[Gap]:
+    """The points that succeeded, but lack the finding that ranks them or have one that is not finite."""
+    found = []
+    for point, run in done:
+        if keys := [skip.name for skip in run.skipped if skip.not_finite]:
+            found.append(Gap(point, keys[0] if by is None or by.key not in keys else by.key, not_finite=True))
+        elif by and not by.of(run):
+            found.append(Gap(point, by.key, not_finite=False))
+    return found
+
+
+def winner(ranked: list[Ranked]) -> Ranked | None:
+    """None where nothing was beaten."""
+    return ranked[0] if len({one.finding.value for one in ranked}) > 1 else None
+
+
+def speed(done: Done, chosen: Objective | None) -> Objective | None:
+    """The finding that scaling is judged by, which must be a time or a rate: a loss does not halve on two GPUs."""
+    for finding in sorted(findings(done), key=lambda one: not (chosen and one.key == chosen.key)):
+        better = chosen.better if chosen and finding.key == chosen.key else direction(finding)
+        if better and re.fullmatch(_SPEED_UNITS, finding.unit) and not re.search(_NOT_A_SPEED, finding.key.lower()):
+            return Objective(finding.key, better)
+    return None
+
+
+def scaling(done: Done, by: Objective) -> list[Scaling]:
+    """One curve for each setting on each kind of device."""
+    curves: dict[tuple[str, str], list[Ranked]] = {}
+    for point, run in done:
+        if point.gpus and (finding := by.of(run)) and finding.value > 0:
+            curves.setdefault((point.series, run.device.name), []).append(Ranked(point, run, finding))
+    return [Scaling(*name, *_steps(curve, by.better)) for name, curve in curves.items() if len(curve) > 1]
+
+
+def _steps(curve: list[Ranked], better: Direction) -> tuple[list[Step], int | None]:
+    """`curve` is in the grid's order, fewest GPUs first."""
+    base, steps = curve[0], []
+    for one in curve:
+        ratio = one.finding.value / base.finding.value
+        speedup = ratio if better == "higher" else 1 / ratio
+        efficiency = speedup * base.run.total_gpus / one.run.total_gpus
+        host_bound = one.finding.host_bound or base.finding.host_bound
+        steps.append(Step(one.point, one.run, one.finding, speedup, efficiency, host_bound))
+    for before, after in pairwise(steps):
+        ideal_gain = (after.run.total_gpus - before.run.total_gpus) / base.run.total_gpus
+        if after.speedup - before.speedup < KNEE * ideal_gain:
+            return steps, before.run.total_gpus
+    return steps, None
