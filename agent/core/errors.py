@@ -13,10 +13,18 @@ class LabError(Exception):
     exit_status = 2
 
     def __init__(self, kind: str, message: str, hint: str) -> None:
-        super().__init__(f"{message} {hint}")
-        self.kind, self.message, self.hint = kind, message, hint
+        super().__init__(kind, message, hint)
+        self.kind, self.message, self.advice = kind, message, hint
+        self.resume_hint = ""  # How to continue the work that failed. The outermost caller knows that best.
         # What is known in spite of the failure: the run, or the host's report.
         self.context: dict[str, Any] = {}
+
+    @property
+    def hint(self) -> str:
+        return f"{self.advice.rstrip('.')}. {self.resume_hint}" if self.resume_hint else self.advice
+
+    def __str__(self) -> str:
+        return f"{self.message} {self.hint}"
 
     def as_json(self) -> dict[str, Any]:
         return {**self.context, "error": {"kind": self.kind, "message": self.message, "hint": self.hint}}

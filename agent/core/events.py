@@ -1,4 +1,4 @@
-"""What a caller can be told while the six steps happen."""
+"""The progress events of a call."""
 
 from typing import Literal
 
@@ -8,35 +8,35 @@ Step = Literal["check", "push", "run", "fetch", "note", "memory"]
 
 
 class Progress:
-    """Hears nothing. A face overrides what it shows."""
+    """Receives progress events. Every method does nothing unless a subclass overrides it."""
 
     run: Run | None = None
     _said: frozenset[str] = frozenset()
 
     def step(self, step: Step, detail: str) -> None:
-        pass
+        """One of a run's six steps is done."""
 
     def heading(self, text: str) -> None:
-        """The next experiment of a batch."""
+        """A study moves on to its next run."""
 
     def following(self, run: Run) -> None:
-        """The run, when it has been stored and whenever its host reports on it."""
+        """The run has been stored, or its host has reported on it."""
         self.run = run
 
     def transfer(self, name: str, done_bytes: int, total_bytes: int, elapsed_s: float) -> None:
-        """How far a data set has been sent."""
+        """More of a data set has been sent."""
 
     def log(self, data: bytes) -> None:
-        pass
+        """More of the run's log has arrived."""
 
     def text(self, piece: str) -> None:
-        """A piece of a chat's reply."""
+        """More of a chat's reply has arrived."""
 
     def notice(self, text: str) -> None:
-        pass
+        """Something happened that the user should know."""
 
     def notice_once(self, text: str) -> None:
-        """For what each point of a sweep would say again."""
+        """Give a notice that every run of a study would otherwise repeat."""
         if text not in self._said:
             self._said |= {text}
             self.notice(text)

@@ -1,16 +1,22 @@
-"""Atomic writes and locks, on which every stored file relies."""
+"""Atomic writes, locks and listings, on which every stored file relies."""
 
 import os
 import re
 import shutil
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 from agent.core.errors import HostError, LabError
+from agent.worker.blobs import file_digest as file_digest
+from agent.worker.outputs import is_named as is_named
+from agent.worker.outputs import walk
 
+T = TypeVar("T")
+list_files = walk  # Both ends must agree on a folder's files, so they share the worker's code.
 LOCK_TIMEOUT_S = 120
 _TURNS: "WeakValueDictionary[Path, threading.Lock]" = WeakValueDictionary()
 
@@ -65,3 +71,19 @@ def locked(folder: Path, instead_of_waiting: LabError | None = None) -> Iterator
             raise instead_of_waiting from error
         message = f"Another process has held {folder / '.lock'} for {LOCK_TIMEOUT_S} s."
         raise HostError("locked", message, "Resume or end that process, then run the command again.") from error
+
+
+async def uninterrupted(function: Callable[..., T], *arguments: Any) -> T:
+    """Call `function` in a thread. A cancellation waits until it has returned, so the caller knows what was written."""
+    import asyncio
+
+    future, cancelled = asyncio.get_running_loop().run_in_executor(None, function, *arguments), None
+    while not future.done():
+        try:
+            await asyncio.wait([future])
+        except asyncio.CancelledError as error:
+            cancelled = error
+    result = future.result()
+    if cancelled:
+        raise cancelled
+    return result

@@ -15,6 +15,13 @@ from pydantic import (
 )
 
 from agent.core.errors import HostError
+from agent.worker.folder import EMPTY_FOLDER as EMPTY_FOLDER
+from agent.worker.folder import ENDED as ENDED
+from agent.worker.folder import MAX_LISTED as MAX_LISTED
+from agent.worker.folder import NOT_A_FILE as NOT_A_FILE
+from agent.worker.folder import OWN as OWN
+from agent.worker.folder import STARTING as STARTING
+from agent.worker.folder import UNSURE as UNSURE
 
 DeviceKind = Literal["cuda", "mps", "cpu"]
 T = TypeVar("T")

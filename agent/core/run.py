@@ -4,16 +4,18 @@ import hashlib
 import json
 from datetime import datetime
 from enum import StrEnum
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from agent.core.messages import Message
 from agent.core.placeholders import names_in
 from agent.core.replies import LeftFile
 from agent.core.settings import Lang
 from agent.worker.folder import NOT_A_FILE
 
 FORMAT = 1
+VERIFY_PREFIX = "verify:"  # In a rerun's `part_of`, before the id of the run that it repeats.
 
 
 class State(StrEnum):
@@ -93,6 +95,11 @@ class Check(Stored):
 class Remark(Stored):
     text: str
     text_zh: str | None = None
+    code: str | None = None  # Its entry in the message catalogue. Programs test this, never the text.
+
+    @classmethod
+    def of(cls, message: Message) -> Self:
+        return cls(text=message.en, text_zh=message.zh, code=message.code)
 
 
 class Source(Stored):
@@ -226,7 +233,7 @@ class Run(Stored):
     metrics: dict[str, str] = {}
     keep: list[str] = []
     profile: Literal["torch", "values", "nsys", "ncu"] | None = None
-    part_of: str | None = None  # The sweep, comparison or verification that speaks for it, in place of a note.
+    part_of: str | None = None  # The id of its study. Such a run is left out of its experiment's note and MEMORY.md.
     point: dict[str, Any] = {}  # In a sweep, its values of --set.
     price_per_hour: float | None = None
     cost: float | None = None
@@ -262,9 +269,17 @@ class Run(Stored):
         return self.state is State.SUCCEEDED and self.profile is None and not self.retracted
 
     @property
-    def counts(self) -> bool:
-        """Whether its findings belong in MEMORY.md."""
+    def belongs_in_memory(self) -> bool:
         return self.has_results and self.part_of is None
+
+    @property
+    def verifies(self) -> str | None:
+        """The id of the run that this one repeats for `verify`."""
+        return (
+            self.part_of.removeprefix(VERIFY_PREFIX)
+            if self.part_of and self.part_of.startswith(VERIFY_PREFIX)
+            else None
+        )
 
     @property
     def verification(self) -> Verification | None:
@@ -281,9 +296,9 @@ class Run(Stored):
         return hashlib.sha256(json.dumps(figures).encode()).hexdigest()[:16]
 
     @property
-    def finished(self) -> bool:
-        """Ended, with nothing left to write."""
-        written = self.note is not None and (self.remembered or not self.counts)
+    def is_published(self) -> bool:
+        """Whether it has ended, and its note and its line in MEMORY.md are written."""
+        written = self.note is not None and (self.remembered or not self.belongs_in_memory)
         return self.ended and (written or self.started_at is None)
 
     @property

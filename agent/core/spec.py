@@ -1,72 +1,96 @@
-"""The options of a run, as the CLI, the tools and `Service.run` all take them."""
+"""`RunSpec`: how to run a script. The options of the CLI, the tools and `Service.run` all come from it."""
 
 import re
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
 from agent.core import placeholders, sbatch
-from agent.core.catalog import Script
-from agent.core.errors import UsageError
-from agent.core.profile import Profile, Variable
-from agent.core.settings import Lang, Strict, validate
-from agent.hosts.slurm import Slurm
+from agent.core.placeholders import line_without_secrets, without_secrets
+from agent.core.profile import Variable
+from agent.core.run import Run
+from agent.core.settings import Lang, Strict
+from gpuexp.signature import as_typed
 
 Text = Annotated[str, Field(pattern=r"^[^\x00]*$", max_length=20_000)]
+Argument = Annotated[str, Field(pattern=r"^[^\x00]*$", max_length=100_000)]
 MAX_KEPT = 8  # As many as a line of MEMORY.md shows.
-# A run that chose its own GPUs would be outside the queue.
-_NOT_YOURS = re.compile("GPU_EXPERIMENT_|(CUDA|HIP|ROCR)_VISIBLE_DEVICES$")
+SLURM_FIELDS = ("gpus", "nodes", "gpu_type", "cpus", "memory", "time", "modules")
+# A run that chose its own GPUs would bypass the queue.
+_RESERVED_VARIABLE = re.compile("GPU_EXPERIMENT_|(CUDA|HIP|ROCR)_VISIBLE_DEVICES$")
+
+
+@dataclass(frozen=True)
+class Option:
+    """How a field is typed on the command line, and whether it can change a run's findings."""
+
+    flag: str
+    metavar: str | None
+    affects_result: bool
+
+
+def _option(usage: str, description: str, default: Any = None, *, result: bool = False, **limits: Any) -> Any:
+    flag, _, metavar = usage.partition(" ")
+    field = Field(default=default, description=description, **limits)
+    field.metadata.append(Option(flag, metavar or None, result))
+    return field
 
 
 class RunSpec(Strict):
     """How to run a script."""
 
-    parameters: dict[str, Any] = Field(default={}, description="Values for an experiment's parameters.")
-    arguments: list[Annotated[str, Field(pattern=r"^[^\x00]*$", max_length=100_000)]] = Field(
-        default=[], description="A plain script's command line."
+    command: Text | None = _option("--command CMD", "A bash command to run instead of a script.", result=True)
+    resume: Text | None = _option("--resume ID", "An ended run, whose files and options this one takes.", result=True)
+    root: Text | None = _option("--root DIR", "The folder to send and start in. Default: the script's.")
+    name: str | None = _option(
+        "--name NAME", "A name that gives this variant its own note.",
+        pattern=r"^\w[\w .=+-]*$", max_length=60, examples=["lr-3e-4"],
+    )  # fmt: skip
+    why: Text | None = _option("--why TEXT", "What the run is for.", max_length=500)
+    setup: Text | None = _option("--setup BASH", "bash that runs first, after the profile's.", result=True)
+    env: dict[Variable, Text] = _option(
+        "--env K=V", "Environment variables.", {}, result=True, max_length=100, examples=["NAME=VALUE"]
     )
-    size: Literal["quick", "full"] | None = Field(default=None, description="Default: full on a GPU, else quick.")
-    timeout_s: float | None = Field(default=None, gt=0, description="Time limit, not counting the queue.")
-    lang: Lang | None = Field(default=None, description="The note's language.")
-    seed: int = Field(default=0, ge=0, lt=2**32)
-    allow_busy: bool = Field(default=False, description="Start at once on a GPU in use; timings are disturbed.")
-    allow_crashes: bool = Field(default=False, description="Succeed even if a child process crashes or a loss is NaN.")
-    stall_minutes: float | None = Field(default=None, gt=0, description="End it after this long silent and idle.")
-    command: Text | None = Field(default=None, description="A bash command to run instead of an experiment.")
-    setup: Text | None = Field(default=None, description="bash that runs first, after the profile's.")
-    env: dict[Variable, Text] = Field(default={}, max_length=100, examples=["NAME=VALUE"])
-    root: Text | None = Field(default=None, description="The folder to send and start in. Default: the script's.")
-    data: list[Text] = Field(default=[], max_length=20, description='Data folders to link, each "DIR" or "DIR:PATH".')
-    resume: Text | None = Field(default=None, description="An ended run, whose files and options this one takes.")
-    metrics: dict[str, Text] = Field(default={}, max_length=20, description="By name, a regex for a number in the log.")
-    keep: list[Text] = Field(default=[], max_length=MAX_KEPT, description="The findings for MEMORY.md, by key or glob.")
-    name: str | None = Field(
-        default=None, pattern=r"^\w[\w .=+-]*$", max_length=60, examples=["lr-3e-4"], description="A variant's name."
+    data: list[Text] = _option(
+        "--data DIR[:PATH]", 'Data folders to link, each "DIR" or "DIR:PATH".', [], result=True, max_length=20
     )
-    why: Text | None = Field(default=None, max_length=500, description="What the run is for.")
-    profile: Literal["torch", "values", "nsys", "ncu"] | None = Field(
-        default=None, description="Why is it slow? Gives ranked advice, and no findings for MEMORY.md."
+    metrics: dict[str, Text] = _option(
+        "--metric NAME=REGEX", "By name, a regex for a number in the log.", {}, result=True, max_length=20
     )
-    gpus: int | None = Field(default=None, ge=0, description="GPUs on each node, all for one process. Default: 1.")
-    torchrun: bool = Field(default=False, description="Start one process for each GPU instead.")
-    nodes: int | None = Field(default=None, ge=1, description="Slurm only, like the rest below; needs torchrun.")
-    gpu_type: str | None = None
-    cpus: int | None = None
-    memory: str | None = Field(default=None, description='Such as "32G".')
-    time: str | None = Field(default=None, description='Such as "01:00:00".')
-    modules: list[str] | None = None
+    keep: list[Text] = _option("--keep KEY", "The findings for MEMORY.md, by key or glob.", [], max_length=MAX_KEPT)
+    profile: Literal["torch", "values", "nsys", "ncu"] | None = _option(
+        "--profile", "Find out why it is slow. Gives advice, and no findings for MEMORY.md.", result=True
+    )
+    stall_minutes: float | None = _option("--stall MINUTES", "End it after this long with no output or GPU use.", gt=0)
+    size: Literal["quick", "full"] | None = _option("--size", "Default: full on a GPU, else quick.", result=True)
+    parameters: dict[str, Any] = _option("--set K=V", "Values for an experiment's parameters.", {}, result=True)
+    gpus: int | None = _option("--gpus N", "GPUs on each node, all for one process. Default: 1.", result=True, ge=0)
+    torchrun: bool = _option("--torchrun", "Start one process for each GPU, as torchrun does.", False, result=True)
+    allow_busy: bool = _option("--allow-busy", "Start at once on a GPU in use; timings are disturbed.", False)
+    allow_crashes: bool = _option("--allow-crashes", "Succeed even if a child crashes or a loss is NaN.", False)
+    nodes: int | None = _option("--nodes N", "Slurm: nodes; needs torchrun.", result=True, ge=1)
+    gpu_type: str | None = _option("--gpu-type TYPE", "Slurm: such as h100.", result=True)
+    cpus: int | None = _option("--cpus N", "Slurm: CPUs on each node. Default: 8 a GPU.")
+    memory: str | None = _option("--memory SIZE", "Slurm: memory on each node, such as 32G.")
+    time: str | None = _option("--time H:MM:SS", "Slurm: the job's time limit.")
+    modules: list[str] | None = _option("--modules NAME", "Slurm: replaces the profile's modules.", result=True)
+    seed: int = _option("--seed N", "The seed; a script gets GPU_EXPERIMENT_SEED.", 0, result=True, ge=0, lt=2**32)
+    timeout_s: float | None = _option("--timeout SECONDS", "Time limit, not counting the queue.", gt=0)
+    lang: Lang | None = _option("--lang", "The note's language.")
+    arguments: list[Argument] = _option("--", "A plain script's command line.", [], result=True)
 
     @field_validator("command")
     @classmethod
-    def _says_something(cls, command: str | None) -> str | None:
+    def _not_blank(cls, command: str | None) -> str | None:
         if command is not None and not command.strip():
             raise ValueError("it is empty")
         return command
 
     @field_validator("env")
     @classmethod
-    def _leaves_ours(cls, env: dict[str, str]) -> dict[str, str]:
-        for name in filter(_NOT_YOURS.match, env):
+    def _not_reserved(cls, env: dict[str, str]) -> dict[str, str]:
+        if name := next(filter(_RESERVED_VARIABLE.match, env), None):
             raise ValueError(f"{name} is set by gpu-experiment; --gpus says how many GPUs the run gets")
         return env
 
@@ -84,39 +108,66 @@ class RunSpec(Strict):
 
     @model_validator(mode="after")
     def _withhold_secrets(self) -> Self:
-        """Here, so that nothing which stores or shows options can ever have seen one."""
+        """Replace secrets on entry, so that no code which stores or shows a spec can have seen one."""
         vars(self).update(placeholders.withhold(vars(self)))
         return self
 
-    def slurm_request(self, profile: Profile, script: Script) -> tuple[Slurm | None, list[str] | None]:
-        """The profile's [slurm] with these options over it, and a job script's directives that they leave standing."""
-        given = self.model_dump(include=set(Slurm.model_fields), exclude_none=True)
-        if profile.slurm is None:
-            for name in given.keys() - {"gpus"} - ({"nodes"} if self.nodes == 1 else set()):
-                message = f"--{name.replace('_', '-')} is for Slurm, and host {profile.name} has no [slurm]."
-                raise UsageError("usage", message, "Leave it out, or choose a cluster with --host.")
-            if self.gpus == 0:
-                raise UsageError("usage", "--gpus 0 is for Slurm.", 'Use a profile with device = "cpu".')
-            return None, None
-        if script.is_job_script:
-            if self.torchrun:
-                raise UsageError("usage", "A job script starts its own processes.", "Leave out --torchrun.")
-            own = sbatch.read_directives(script.source, script.path.name)
-            # The script enters a container itself, if it wants one.
-            values = profile.slurm.model_dump() | sbatch.as_request(own) | {"image": None} | given
-            return validate(Slurm, values, "script", script.path.name), sbatch.without(own, given)
-        request = validate(Slurm, profile.slurm.model_dump() | given, "usage", "run")
-        if request.nodes > 1 and not self.torchrun:
-            raise UsageError("usage", "One process cannot use several nodes.", "Add --torchrun, or use --nodes 1.")
-        return request, None
+    @classmethod
+    def options(cls) -> dict[str, Option]:
+        """Each field's command-line option."""
+        return {name: it for name, field in cls.model_fields.items() for it in field.metadata if isinstance(it, Option)}
 
-    def check_against(self, script: Script) -> None:
-        script.resolve(self.parameters, self.size or "full")
-        if self.profile in ("torch", "values") and script.kind != "python":
-            message = f"--profile {self.profile} is for a Python file, and {script.name} is none."
-            raise UsageError("usage", message, "Run the .py file itself, or use --profile nsys.")
-        if script.kind == "command" and self.arguments:
-            raise UsageError("usage", "A command takes no arguments after it.", "Write them inside --command.")
-        if script.signature and self.arguments:
-            message = f"{script.name} takes parameters, not command-line arguments."
-            raise UsageError("parameter", message, "Write them as --set NAME=VALUE.")
+    @classmethod
+    def from_run(cls, run: Run) -> Self:
+        """The spec that repeats a stored run. Paths start in the workspace, and nothing is validated again."""
+        source = run.source
+        values = {name: getattr(run, name) for name in cls.model_fields if name in Run.model_fields}
+        values |= {
+            "command": source.command,
+            "root": source.root,
+            "resume": run.resumed_from,
+            "data": [data.origin for data in run.data],
+            "parameters": {name: run.parameters[name] for name in run.overrides},
+            "gpus": None if run.gpus == 1 else run.gpus,
+            "nodes": None,
+        }
+        if run.slurm:
+            in_job_script = sbatch.covered(run.directives or [])
+            values |= {name: None if name in in_job_script else run.slurm[name] for name in SLURM_FIELDS}
+        return cls.model_construct(**{name: value for name, value in values.items() if value is not None})
+
+    def fingerprint(self) -> dict[str, Any]:
+        """The fields that can change a run's findings. A time limit, for one, cannot."""
+        return {name: getattr(self, name) for name, option in self.options().items() if option.affects_result}
+
+    def diff(self, other: Self) -> list[str]:
+        """The fields in which the two fingerprints differ."""
+        return [name for name, value in self.fingerprint().items() if value != getattr(other, name)]
+
+    def command_line(self) -> list[str]:
+        """The options as they would be typed, without secrets. They end with the script's arguments."""
+        words = []
+        for name, option in self.options().items():
+            value = getattr(self, name)
+            is_default = value == type(self).model_fields[name].default
+            if is_default and not (name == "seed" and name in self.model_fields_set):
+                continue
+            if name == "arguments":
+                words += ["--", *without_secrets(value)]
+            elif value is True:
+                words.append(option.flag)
+            else:
+                words += [word for text in _typed(value) for word in (option.flag, text)]
+        return words
+
+
+def _typed(value: object) -> list[str]:
+    if isinstance(value, dict):
+        return without_secrets([f"{name}={as_typed(item)}" for name, item in value.items()])
+    items = value if isinstance(value, list) else [value]
+    return [f"{item:g}" if isinstance(item, float) else line_without_secrets(str(item)) for item in items]
+
+
+def same_work(a: Run, b: Run) -> bool:
+    """Whether two runs had the same settings. A parameter counts by its value, whether it was set or a default."""
+    return a.parameters == b.parameters and set(RunSpec.from_run(a).diff(RunSpec.from_run(b))) <= {"parameters"}

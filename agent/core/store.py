@@ -3,7 +3,8 @@
 import json
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from datetime import UTC, datetime
 from itertools import groupby
 from pathlib import Path
@@ -58,6 +59,14 @@ class RunStore:
             hint = f"Give it back the name {run.id}, or move it out of notebook/runs."
             raise UsageError("damaged", f"The folder {self.folder(run_id)} was renamed or copied.", hint)
         return run
+
+    def load_each(self, ids: Mapping[str, str]) -> dict[str, Run]:
+        """Load runs under the caller's keys, leaving out any whose folder was deleted or damaged."""
+        runs = {}
+        for key, run_id in ids.items():
+            with suppress(FileNotFoundError, UsageError):
+                runs[key] = self.load(run_id)
+        return runs
 
     def save(self, run: Run) -> None:
         write_atomically(self.folder(run.id) / "run.json", run.model_dump_json(indent=1) + "\n")

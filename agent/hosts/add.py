@@ -84,7 +84,7 @@ class Enrolment:
                 await ssh.close()
         except HostError as error:
             if error.kind == "password":
-                error.hint += " The profile is saved."
+                error.advice += " The profile is saved."
                 raise
             problem = error.as_json()["error"]
             self._warnings.append(

@@ -25,7 +25,7 @@ class Finisher:
 
     def follow(self, run: Run, may_start: bool = False) -> None:
         """A run that never reached its host is started only for the call that has just asked for it."""
-        if not run.finished and run.id not in self._tasks and (run.placement.accepted or may_start):
+        if not run.is_published and run.id not in self._tasks and (run.placement.accepted or may_start):
             self._tasks[run.id] = asyncio.create_task(self._finish(run.id))
             self._tasks[run.id].add_done_callback(lambda _: self._tasks.pop(run.id))
 

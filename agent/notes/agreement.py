@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from statistics import median_low
 
 from agent.core.run import Agreed, Agreement, Finding, Remark, Run
+from agent.core.spec import same_work
 from agent.core.store import RunStore
 from agent.notes.changes import changed_between
 from agent.notes.figures import both_figures
@@ -24,7 +25,6 @@ _TIMED_WORD = re.compile(
     r"|took|throughput|speed(up)?s?|bandwidth|bw|[tg]flops?|[gmt]bps|[fiqrt]ps|ttft|tpot|itl|mfu|overhead)(?![a-z])"
     r"|[_/]s(?![a-z0-9])|耗时|用时|时间|延迟|时延|吞吐|速度|加速|带宽|算力"
 )
-_SETTINGS = {"parameters", "arguments", "size", "seed", "env", "setup", "gpus", "nodes", "torchrun", "resumed_from"}
 _CIRCUMSTANCES = {"torch": "torch", "python": "Python", "cuda": "CUDA", "driver": "driver", "threads": "threads"}
 
 
@@ -131,13 +131,9 @@ def differences(run: Run, later: Run) -> list[Remark]:
     return found
 
 
-def _settings(run: Run) -> object:
-    return run.model_dump(include=_SETTINGS), run.source.command, run.metrics, [data.origin for data in run.data]
-
-
 def contradiction(earlier: Run, run: Run, store: RunStore) -> Remark | None:
     """A caution for `run`, if it had `earlier`'s settings and found otherwise."""
-    if _settings(earlier) != _settings(run):
+    if not same_work(earlier, run):
         return None
     off = [one for one in judge(earlier, [run]) if one.verdict == "differs" and one.rerun is not None]
     if not off:

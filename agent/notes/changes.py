@@ -7,10 +7,10 @@ from pathlib import Path
 import gpuexp
 from agent.core import catalog
 from agent.core.errors import UsageError
+from agent.core.files import list_files
 from agent.core.run import Run
 from agent.core.store import RunStore
 from agent.core.workspace import Workspace
-from agent.worker.outputs import walk
 
 _IMPORT = re.compile(
     r"^[ \t]*(?:from[ \t]+\S+[ \t]+import[ \t]*\([^)]*|(?:from|import)[ \t].*)|-m[ \t]+\S+", re.MULTILINE
@@ -43,8 +43,8 @@ def changed_between(earlier: Run, run: Run, store: RunStore) -> list[str]:
 def _stored(folder: Path) -> dict[str, Path]:
     """By the names under which a script would ask for them."""
     # Without __init__.py, only the building blocks that a script imports by name count, and not all of the harness.
-    kit = {f"gpuexp/{name}": path for name, path in walk(folder / "kit/gpuexp") if name != "__init__.py"}
-    return dict(walk(folder / "source")) | kit
+    kit = {f"gpuexp/{name}": path for name, path in list_files(folder / "kit/gpuexp") if name != "__init__.py"}
+    return dict(list_files(folder / "source")) | kit
 
 
 def _script_today(run: Run, workspace: Workspace) -> Path | None:

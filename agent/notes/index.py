@@ -113,7 +113,7 @@ class History(Stored):
         recent = [Entry.of(run, name, 1), *(entry for entry in self.recent if entry.id != run.id)]
         self.recent = sorted(recent, key=lambda entry: entry.order, reverse=True)[:RECENT_RUNS]
         entry = Entry.of(run, name, HEADLINES)
-        if run.counts and self.by_device.get(run.device.name, entry).order <= entry.order:
+        if run.belongs_in_memory and self.by_device.get(run.device.name, entry).order <= entry.order:
             self.by_device[run.device.name] = entry
 
 

@@ -60,13 +60,13 @@ class Notebook:
                     self.write(self.memory_sheets(index))
 
     def update_memory(self, run: Run) -> Run:
-        if not run.counts:
+        if not run.belongs_in_memory:
             return run
         with locked(self._workspace.notebook):
             index = load_index(self._store)
             self._record(self._store.load(run.id), index)
             self.write(self.memory_sheets(index))
-        return self._store.update(run.id, lambda stored: setattr(stored, "remembered", stored.counts))
+        return self._store.update(run.id, lambda stored: setattr(stored, "remembered", stored.belongs_in_memory))
 
     def write(self, sheets: Iterable[Sheet]) -> None:
         for sheet in sheets:
@@ -110,7 +110,7 @@ class Notebook:
     def _record(self, run: Run, index: Index) -> History:
         root = self._workspace.root
         history = index.add(run, root)
-        if not run.counts and any(entry.id == run.id for entry in history.by_device.values()):
+        if not run.belongs_in_memory and any(entry.id == run.id for entry in history.by_device.values()):
             # It was retracted, and only the runs know what it had replaced.
             name = index.name_of(run, root)
             history = index.experiments[name] = index.rebuilt(self._store.newest_first(), root).experiments[name]
@@ -121,7 +121,12 @@ class Notebook:
         """`run`, with a caution if it is about to replace findings that it disagrees with."""
         history = index.experiments.get(index.name_of(run, self._workspace.root))
         entry = history.by_device.get(run.device.name) if history else None
-        if not (entry and run.counts) or run.note or run.contradicts or entry.order >= Entry.of(run, "", 0).order:
+        if (
+            not (entry and run.belongs_in_memory)
+            or run.note
+            or run.contradicts
+            or entry.order >= Entry.of(run, "", 0).order
+        ):
             return run
         if not (earlier := self._load(entry)) or not (caution := contradiction(earlier, run, self._store)):
             return run

@@ -3,16 +3,15 @@
 import re
 import shlex
 import tomllib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache, partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from agent.core import sbatch
-from agent.core.files import write_atomically
-from agent.core.placeholders import line_without_secrets, without_secrets
+from agent.core.files import list_files, write_atomically
 from agent.core.run import Remark, Run
+from agent.core.spec import RunSpec
 from agent.core.text import tail
 from agent.core.workspace import asset
 from agent.notes.plots import draw, lines_of
@@ -21,8 +20,6 @@ from agent.results.curves import Curve, load_curves
 from agent.results.profiling import analyses
 from agent.results.records import Cell, Plot, Records, Table, read_records
 from agent.results.telemetry import read_telemetry
-from agent.worker.outputs import walk
-from gpuexp.signature import as_typed
 
 MAX_TABLES, MAX_PLOTS, MAX_ROWS, MAX_FILES, LOG_LINES = 30, 4, 60, 30, 50
 MAX_CURVE_PLOTS = 6
@@ -56,7 +53,8 @@ def variables(run: Run, folder: Path, drawing: bool = True) -> dict[str, Any]:
         "profiles": _profiles(run, folder, plotted),
         "clocks": sorted(records.clocks),
         "files": [
-            {"name": name, "bytes": path.stat().st_size} for name, path in islice(walk(folder / "files"), MAX_FILES)
+            {"name": name, "bytes": path.stat().st_size}
+            for name, path in islice(list_files(folder / "files"), MAX_FILES)
         ],
         "log_tail": log_tail(folder),
         "command": command(run),
@@ -122,34 +120,13 @@ def _curves(folder: Path, plotted: Plotter) -> list[dict[str, Any]]:
 
 
 def command(run: Run) -> str:
+    """The command that repeats a run."""
     source = run.source
-    program = ["--command", line_without_secrets(source.command)] if source.command else [source.origin]
-    words = ["gpu-experiment", "run", *program, "--host", run.host]
-    repeated: dict[str, Sequence[object]] = {
-        "root": [source.root] * (source.root is not None and not (source.command and source.root == ".")),
-        "resume": [run.resumed_from],
-        "name": [run.name],
-        "setup": [run.setup and line_without_secrets(run.setup)],
-        "env": without_secrets([f"{name}={value}" for name, value in run.env.items()]),
-        "data": [data.origin for data in run.data],
-        "metric": [f"{name}={pattern}" for name, pattern in run.metrics.items()],
-        "keep": run.keep,
-        "profile": [run.profile],
-        "stall": [run.stall_minutes and f"{run.stall_minutes:g}"],
-    }
-    words += [
-        word for flag, values in repeated.items() for value in values if value for word in (f"--{flag}", str(value))
-    ]
-    own = sbatch.covered(run.directives or [])
-    words += ["--size", run.size] if run.size else []
-    for name in run.overrides:
-        words += ["--set", f"{name}={as_typed(run.parameters[name])}"]
-    words += ["--gpus", str(run.gpus)] if (run.gpus != 1 or run.slurm) and "gpus" not in own else []
-    words += ["--torchrun"] * run.torchrun + ["--allow-crashes"] * run.allow_crashes
-    for key in ("nodes", "gpu_type", "cpus", "memory", "time", "modules") if run.slurm else ():
-        if run.slurm and key not in own and (value := run.slurm[key]):
-            words += [f"--{key.replace('_', '-')}", ",".join(value) if key == "modules" else str(value)]
-    words += ["--seed", str(run.seed)] if run.seed or (run.seed == 0 and not source.uses_kit) else []
-    words += ["--timeout", f"{run.timeout_s:g}"] if run.timeout_s else []
-    words += ["--lang", run.lang] if run.lang != "en" else []
-    return shlex.join(words + (["--", *without_secrets(run.arguments)] if run.arguments else []))
+    spec = RunSpec.from_run(run).model_dump(exclude_unset=True, exclude={"why", "allow_busy"})
+    implied = {"lang": "en", "seed": 0 if source.uses_kit else None, "root": "." if source.command else None}
+    words = RunSpec.model_construct(
+        **{k: v for k, v in spec.items() if k not in implied or v != implied[k]}
+    ).command_line()
+    at = 2 if source.command else 0  # After --command and its text.
+    program = words[:at] or [source.origin]
+    return shlex.join(["gpu-experiment", "run", *program, "--host", run.host, *words[at:]])

@@ -9,10 +9,10 @@ from pathlib import Path
 
 from agent.core.catalog import SUFFIXES, Script, shebang
 from agent.core.placeholders import PLACEHOLDER, names_in
+from agent.core.replies import OWN
 from agent.core.run import Run
 from agent.hosts.bootstrap import definitions_for
 from agent.results.profiling import capture_words, under_nsight
-from agent.worker.folder import OWN
 
 COMMAND_FILE = "gpu-experiment-command.sh"
 COMMAND_VARIABLE = "GPU_EXPERIMENT_COMMAND"  # Holds a command with its secrets, whose file has placeholders.

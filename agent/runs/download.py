@@ -15,7 +15,7 @@ from itertools import accumulate
 from pathlib import Path
 from typing import IO, Any
 
-from agent.core.files import write_atomically
+from agent.core.files import is_named, list_files, write_atomically
 from agent.core.replies import OVER_LOG_LIMIT, Fetched, LeftFile, Status, nonsense
 from agent.core.run import Run
 from agent.core.settings import Settings
@@ -25,7 +25,6 @@ from agent.results.telemetry import MAX_BYTES as TELEMETRY_BYTES
 from agent.worker import secrets
 from agent.worker.folder import ENDED, MAX_LISTED, STREAMS, read_json, streams
 from agent.worker.frames import MAX_HEADER_BYTES
-from agent.worker.outputs import is_named, walk
 
 SPARE_BYTES, MOST_FILES = 2**28, 100_000
 _BAD_NAME = (errno.EEXIST, errno.ENOTDIR, errno.EISDIR, errno.ENAMETOOLONG, errno.EINVAL, errno.EILSEQ)
@@ -50,7 +49,7 @@ def offsets(folder: Path, nodes: int) -> dict[str, int]:
 
 
 def _stamps(folder: Path) -> dict[str, list[int]]:
-    return {name: [(s := path.lstat()).st_mtime_ns // 1000, s.st_size] for name, path in walk(folder / "files")}
+    return {name: [(s := path.lstat()).st_mtime_ns // 1000, s.st_size] for name, path in list_files(folder / "files")}
 
 
 def _held(folder: Path) -> tuple[int, int]:

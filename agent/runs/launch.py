@@ -6,7 +6,6 @@ import json
 import os
 import shutil
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -15,76 +14,73 @@ from typing import Any
 from agent.core import placeholders
 from agent.core.catalog import Script
 from agent.core.errors import HostError
-from agent.core.files import write_atomically
+from agent.core.files import file_digest, list_files, write_atomically
 from agent.core.profile import Profile
 from agent.core.replies import Status, Survey, nonsense
 from agent.core.run import Placement, Run, Source, State
 from agent.core.secrets import forwarded, hidden_from_a_model, known_secrets, masked
-from agent.core.settings import load_settings
 from agent.core.spec import RunSpec
 from agent.core.store import RunStore, new_id
-from agent.core.workspace import Workspace
 from agent.hosts import slurm
 from agent.hosts.bootstrap import setup_of, worker_python
 from agent.hosts.channel import Channel
 from agent.runs.command import COMMAND_VARIABLE, command_line
+from agent.runs.context import Context
 from agent.runs.outcome import device_of
 from agent.runs.upload.bundle import Bundle, git_commit, keep_from_git
-from agent.worker.blobs import file_digest
 from agent.worker.frames import CHUNK_BYTES
 from agent.worker.masker import WITHHELD
-from agent.worker.outputs import walk
 
 NOT_STARTED = "not started yet; `wait` starts it"
 ASK_AHEAD_BYTES = 2**20  # For a larger file, hashing it twice would cost more than the round trip that is saved.
 
 
 def new_run(
-    workspace: Workspace,
+    context: Context,
     script: Script,
-    options: RunSpec,
+    spec: RunSpec,
     profile: Profile,
     found: Survey,
     request: slurm.Slurm | None,
     directives: list[str] | None,
 ) -> Run:
-    now = datetime.now(UTC)
-    folder = workspace.runs / new_id(options.name or script.name, now)
-    size = options.size or ("quick" if found.device == "cpu" else "full")
+    workspace, now = context.workspace, datetime.now(UTC)
+    folder = workspace.runs / new_id(spec.name or script.name, now)
+    size = spec.size or ("quick" if found.device == "cpu" else "full")
     likely = min(found.gpus, key=lambda gpu: gpu.state != "free", default=None)
     device = device_of(found.device, likely, found.cpu)
     if request and found.cluster:
         request = slurm.resolve(request, found.cluster, profile.name, directives)
         device.name = (request.gpu_type or "GPU") if device.kind == "cuda" else device.name
-    elif device.kind != "cuda" and (options.gpus or 1) > 1 and not options.torchrun:
-        message = f"The run needs {options.gpus} GPUs, but host {profile.name} uses its {device.kind.upper()}."
+    elif device.kind != "cuda" and (spec.gpus or 1) > 1 and not spec.torchrun:
+        message = f"The run needs {spec.gpus} GPUs, but host {profile.name} uses its {device.kind.upper()}."
         raise HostError("absent", message, "Choose another host. With --torchrun, that many CPU processes start.")
     return Run(
         id=folder.name,
-        experiment=options.name or script.name,
+        experiment=spec.name or script.name,
         host=profile.name,
         state=State.QUEUED,
         reason=NOT_STARTED,
         device=device,
-        gpus=request.gpus if request else options.gpus or 1,
+        gpus=request.gpus if request else spec.gpus or 1,
         nodes=request.nodes if request else 1,
-        torchrun=options.torchrun,
+        torchrun=spec.torchrun,
         slurm=request.model_dump() if request else None,
         directives=directives,
         dir=workspace.relative(folder),
         question=script.question,
         question_zh=script.signature.question_zh if script.signature else None,
-        lang=options.lang or load_settings(workspace).lang,
+        lang=spec.lang or context.settings.lang,
         size=size if script.signature else None,
-        parameters=json.loads(json.dumps(script.resolve(options.parameters, size))),
-        overrides=list(options.parameters),
-        arguments=options.arguments,
-        seed=options.seed if script.signature or "seed" in options.model_fields_set else None,
-        timeout_s=options.timeout_s,
-        allow_busy=options.allow_busy,
-        name=None if options.name == script.name else options.name,
-        **options.model_dump(include={"allow_crashes", "stall_minutes", "env", "setup", "metrics", "keep", "profile"}),
-        why=masked(options.why, known_secrets(workspace), typed=True) if options.why else None,
+        parameters=json.loads(json.dumps(script.resolve(spec.parameters, size))),
+        overrides=list(spec.parameters),
+        arguments=spec.arguments,
+        seed=spec.seed if script.signature or "seed" in spec.model_fields_set else None,
+        timeout_s=spec.timeout_s,
+        allow_busy=spec.allow_busy,
+        name=None if spec.name == script.name else spec.name,
+        **spec.model_dump(include={"allow_crashes", "stall_minutes", "env", "setup", "metrics", "keep", "profile"}),
+        why=masked(spec.why, known_secrets(workspace), typed=True) if spec.why else None,
         source=Source(
             script=script.entry,
             origin=script.origin,
@@ -92,7 +88,7 @@ def new_run(
             git_commit=git_commit(script),
             uses_kit=script.signature is not None,
             kind=script.kind,
-            command=options.command,
+            command=spec.command,
             root=workspace.relative(script.root) if script.root else None,
         ),
         environment={"python": found.python, "os": found.os, "cpu": found.cpu},
@@ -192,17 +188,13 @@ async def push(channel: Channel, workdir: str, bundle: Bundle) -> Pushed:
 
 
 async def start(
-    channel: Channel,
-    run: Run,
-    folder: Path,
-    profile: Profile,
-    found: Survey,
-    workspace: Workspace,
-    notice: Callable[[str], None],
-    confirm: bool,
+    context: Context, channel: Channel, run: Run, profile: Profile, found: Survey, confirm: bool
 ) -> tuple[Pushed, Status]:
     """One round trip, or two if the host lacks a file that it was not asked about."""
-    bundle = {f"{part}/{name}": path for part in ("source", "kit", "carried") for name, path in walk(folder / part)}
+    workspace, folder, notice = context.workspace, context.store.folder(run.id), context.progress.notice
+    bundle = {
+        f"{part}/{name}": path for part in ("source", "kit", "carried") for name, path in list_files(folder / part)
+    }
     files = await asyncio.to_thread(_describe, bundle)
     source = (folder / "source" / run.source.script).read_bytes()
     python, argv = command_line(run, source)
@@ -240,7 +232,7 @@ async def start(
         "timeout_s": run.timeout_s,
         "collect": profile.collect,
         "hide_env": hidden_from_a_model(workspace) if run.source.by_model else None,
-        "max_bytes": load_settings(workspace).max_fetch_mib * 2**20,
+        "max_bytes": context.settings.max_fetch_mib * 2**20,
     }
 
     async def send(missing: Any) -> tuple[Pushed, Any]:

@@ -6,7 +6,7 @@ from pathlib import Path
 from agent.core.errors import suggest
 from agent.core.files import ignore_in_git
 from agent.core.placeholders import at_hand
-from agent.core.replies import OVER_LOG_LIMIT, Gpu, LeftFile, Status
+from agent.core.replies import ENDED, OVER_LOG_LIMIT, UNSURE, Gpu, LeftFile, Status
 from agent.core.run import Device, Finding, Remark, Run, State
 from agent.core.secrets import masked
 from agent.core.settings import settings_of_run
@@ -20,7 +20,6 @@ from agent.results.health import record_verdict, run_checks
 from agent.results.records import Observation, read_records
 from agent.results.telemetry import FAULT_BITS, Node, read_telemetry
 from agent.results.usage import diagnose_use, summarise
-from agent.worker.folder import ENDED, UNSURE
 
 
 def device_of(kind: str, gpu: Gpu | None, cpu: str) -> Device:

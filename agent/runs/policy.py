@@ -1,4 +1,4 @@
-"""What a model may do. Calls that come through chat or MCP carry a guard; a person's calls do not."""
+"""What a caller may do. A person may do everything; a model, which calls through chat or MCP, is limited."""
 
 import os
 from collections.abc import Collection, Iterable
@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from itertools import takewhile
 from pathlib import Path
+from typing import ClassVar
 
 from agent.core import catalog
 from agent.core.catalog import Script
@@ -27,8 +28,40 @@ _SHORTEST_RUN_S = 1
 
 
 @dataclass(frozen=True)
-class ModelPolicy:
+class Policy:
+    """A person's policy, which allows everything."""
+
     workspace: Workspace
+    is_model: ClassVar[bool] = False
+
+    def require_asked(self) -> None:
+        """Raise an error if no run may be started."""
+
+    def inside(self, wanted: str | Path) -> Path:
+        """Return the path of a file that the caller may read."""
+        return self.workspace.root / wanted
+
+    def find(self, wanted: str) -> Script:
+        return catalog.find(self.workspace, wanted)
+
+    def project(self, wanted: Path) -> Path:
+        """Return the real path of a folder that the caller may send."""
+        return wanted.resolve()
+
+    def check_bundle(self, script: Script, bundle: Bundle) -> None:
+        """Raise an error for a file that the caller may not send."""
+
+    def check_data(self, place: Path | str | None, names: Collection[str]) -> None:
+        """Raise an error for data that the caller may not link."""
+
+    def check_code(self, script: Script, profile: Profile, spec: RunSpec, given: RunSpec, earlier: Run | None) -> bool:
+        """Return whether the run holds a model's code. Such code is no more trusted for being run by a person."""
+        return script.by_model or bool(earlier and earlier.source.by_model)
+
+
+@dataclass(frozen=True)
+class ModelPolicy(Policy):
+    is_model: ClassVar[bool] = True
     ask: Ask | None = None  # The person at the terminal, if there is one.
     may_run: bool = True  # False while it answers a question or a refusal.
 
@@ -41,10 +74,10 @@ class ModelPolicy:
         root = self.workspace.root.resolve()
         path = Path(os.path.realpath(root / os.path.expanduser(str(wanted).replace("\0", "?"))))
         if not path.is_relative_to(root):
-            raise _refusal(f"{wanted} is outside the workspace.", "Ask the user to copy it in.")
+            raise _not_allowed(f"{wanted} is outside the workspace.", "Ask the user to copy it in.")
         is_hosts = path.is_relative_to(self.workspace.hosts.resolve()) or path in credential_files(self.workspace)
         if is_hosts or is_hidden(path.relative_to(root)) or is_credential(path):
-            raise _refusal(f"{wanted} may hold secrets.", "list_hosts shows what is known of the hosts.")
+            raise _not_allowed(f"{wanted} may hold secrets.", "list_hosts shows what is known of the hosts.")
         return path
 
     def find(self, wanted: str) -> Script:
@@ -52,7 +85,7 @@ class ModelPolicy:
             wanted = str(path)
         script = catalog.find(self.workspace, wanted)
         if not script.shipped and self.inside(script.path).is_relative_to(self.workspace.notebook.resolve()):
-            raise _refusal(f"{wanted} is part of a stored run.", "Run the experiment by its name.")
+            raise _not_allowed(f"{wanted} is part of a stored run.", "Run the experiment by its name.")
         return script
 
     def check_bundle(self, script: Script, bundle: Bundle) -> None:
@@ -64,26 +97,24 @@ class ModelPolicy:
         """A place whose files a model may put beside a user's script. What a model may have written is not one."""
         path = self.inside(wanted)
         if any(path.is_relative_to(folder.resolve()) for folder in (self.workspace.notebook, self.workspace.drafts)):
-            raise _refusal(f"{wanted} holds drafts or stored runs.", "Use `resume` for an earlier run's files.")
+            raise _not_allowed(f"{wanted} holds drafts or stored runs.", "Use `resume` for an earlier run's files.")
         return path
 
     def check_data(self, place: Path | str | None, names: Collection[str]) -> None:
         if isinstance(place, str):
-            raise _refusal(f"{place} is outside the workspace.", "Ask the user to push it as a data set.")
+            raise _not_allowed(f"{place} is outside the workspace.", "Ask the user to push it as a data set.")
         if place:
             # A data set may have half a million files, and the plain ones are as their folder is.
             odd = [name for name in names if is_hidden(Path(name)) or os.path.islink(place / name)]
             for name in {"", *odd, *map(os.path.dirname, names)}:
                 self.project(place / name)
 
-    def check_code(
-        self, script: Script, profile: Profile, options: RunSpec, given: RunSpec, earlier: Run | None
-    ) -> bool:
+    def check_code(self, script: Script, profile: Profile, spec: RunSpec, given: RunSpec, earlier: Run | None) -> bool:
         """Whether the run holds code of a model's, which needs the profile's leave or the person's.
 
         A variable can load code, as BASH_ENV does. So can a file that a model's code has left in a resumed run.
         """
-        words = options.model_dump(include={"command", "setup", "env"}, exclude_defaults=True)
+        words = spec.model_dump(include={"command", "setup", "env"}, exclude_defaults=True)
         # A person's command may be resumed as they gave it, but not on other files or arguments.
         as_it_was = earlier and not any(getattr(given, key) for key in (*words, "root", "data", "arguments"))
         parts = [] if as_it_was else [f"{key}: {value}" for key, value in words.items()]
@@ -97,7 +128,7 @@ class ModelPolicy:
             how = f"`gpu-experiment run {script.name}`" if script.by_model else "`gpu-experiment run`"
             hint = f"The user can run it with {how}, or set agent_code = true there."
             what = "Source, a command, a set-up or variables that a model wrote"
-            raise _refusal(f"{what} may not run on host {profile.name}.", hint)
+            raise _not_allowed(f"{what} may not run on host {profile.name}.", hint)
         return bool(parts)
 
     def recent_runs(self, profile: Profile) -> list[Run]:
@@ -148,7 +179,7 @@ def _spent_s(runs: Iterable[Run]) -> float:
     return total
 
 
-def _refusal(message: str, hint: str) -> UsageError:
+def _not_allowed(message: str, hint: str) -> UsageError:
     return UsageError("not_allowed", message, hint)
 
 

@@ -1,32 +1,31 @@
-"""From a request to a run that can be stored: step 1, its data, and every refusal that can be made before it starts."""
+"""Turns a request into a stored run. Every error that can be found before the run starts is raised here."""
 
 import asyncio
 import os
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
-from agent.core import catalog, placeholders
+from agent.core import placeholders, sbatch
 from agent.core.catalog import Script
 from agent.core.errors import HostError, UsageError
-from agent.core.events import Progress
-from agent.core.files import locked
-from agent.core.profile import Profile, load_profile
+from agent.core.files import locked, uninterrupted
+from agent.core.profile import Profile
 from agent.core.replies import Survey
 from agent.core.run import Data, Run
 from agent.core.secrets import forwarded, refuse_in_clear, refuse_passwords
-from agent.core.settings import load_settings
-from agent.core.spec import RunSpec
-from agent.core.store import RunStore
-from agent.core.workspace import Workspace
+from agent.core.settings import validate
+from agent.core.spec import SLURM_FIELDS, RunSpec
 from agent.hosts.channel import Channel
-from agent.hosts.pool import Pool
-from agent.results.readers import log
+from agent.hosts.slurm import Slurm
+from agent.results.readers.log import refuse_bare
 from agent.runs import check, command, launch, resume
+from agent.runs.context import Context
 from agent.runs.handle import RunHandle
 from agent.runs.policy import ModelPolicy
-from agent.runs.upload import links as linking
+from agent.runs.upload import links
 from agent.runs.upload.bundle import Bundle, gather, kit
 from agent.runs.upload.listing import list_folder
 from agent.runs.upload.withheld import Withheld, paths_in, told
@@ -36,146 +35,214 @@ Program = str | os.PathLike[str] | None
 
 @dataclass(frozen=True)
 class Prepared:
+    """A run that has passed its checks, and is not stored yet."""
+
     run: Run
     script: Script
     files: Bundle
     profile: Profile
-    found: Survey
-    data: Sequence[linking.Wanted] = ()
-
-    def store(self, workspace: Workspace) -> None:
-        launch.store_run(RunStore(workspace), self.run, self.script, self.files)
+    survey: Survey
+    data: Sequence[links.Wanted] = ()
 
 
-def find_script(workspace: Workspace, experiment: Program, options: RunSpec, guard: ModelPolicy | None) -> Script:
-    root = None if options.root is None else workspace.locate(options.root)
-    if options.root is not None and not (root and root.is_dir()):
-        raise UsageError("usage", f"--root {options.root} is not a folder.", "Give the project's top folder.")
-    root = root and (guard.project(root) if guard else root.resolve())
-    if (experiment is None) == (options.command is None):
+@dataclass
+class _OnHost:
+    """What the host said about a request."""
+
+    survey: Survey
+    facts: dict[str, str] = field(default_factory=dict)
+    data: dict[str, Data] = field(default_factory=dict)  # The data that only the host has, by origin.
+    carried_files: Bundle = field(default_factory=dict)  # What the resumed run wrote, if the host lacks it.
+    carried_links: dict[str, str] = field(default_factory=dict)
+
+
+async def prepare(
+    context: Context,
+    program: Program,
+    host: str | None,
+    given: RunSpec,
+    send_data: bool = True,
+    assumed: Survey | None = None,
+) -> Prepared:
+    """Check a request here and on its host. With `assumed`, the host is not asked, and the run cannot be started."""
+    workspace, spec = context.workspace, given
+    earlier = await resume.earlier_run(context, given.resume) if given.resume is not None else None
+    profile = context.profile(host or (earlier.host if earlier else None))
+    if earlier:
+        program, spec = resume.take_over(earlier, program, given, workspace, profile.name)
+
+    script = find_script(context, program, spec)
+    check_spec(spec, script)
+    request, directives = slurm_request(spec, profile, script)
+    if script.is_job_script and not request:
+        context.progress.notice(f"Host {profile.name} has no [slurm], so the #SBATCH lines are only comments there.")
+
+    data = links.wanted(spec.data, script, workspace)
+    typed_by_user = not (context.policy.is_model or script.by_model or (earlier and earlier.by_model))
+    files = await gather_files(context, script, data, spec if typed_by_user else None)
+    if spec.profile in ("torch", "values"):
+        files |= kit()
+
+    has_model_code = context.policy.check_code(script, profile, spec, given, earlier)
+    secrets = forwarded(profile, [] if has_model_code else profile.secret_env)
+    refuse_in_clear(spec.model_dump(), secrets)
+    if not assumed:
+        placeholders.require(placeholders.names_in(spec.model_dump(include=placeholders.FIELDS)), has_model_code)
+    edited = await asyncio.to_thread(resume.edited_since, earlier, files, data, context.store) if earlier else []
+    if edited:
+        context.progress.notice(f"The run starts with your edited {', '.join(edited[:10])}, not the earlier run's.")
+
+    if assumed:
+        found = _OnHost(assumed)
+    else:
+        found = await _ask_host(context, profile, script, spec, request, files, data, earlier)
+    refuse_passwords(spec.model_dump(), workspace)  # A password from a command is known only after the login.
+    if not assumed:
+        check.require_usable(found.survey, profile.name, spec.allow_busy, spec.gpus or 1)
+
+    run = await asyncio.to_thread(launch.new_run, context, script, spec, profile, found.survey, request, directives)
+    run.environment |= found.facts
+    run.placement.edited, run.placement.carried_links = edited, found.carried_links
+    run.source.by_model, run.by_model = has_model_code, context.policy.is_model
+    run.secret_env, run.resumed_from = list(secrets), earlier.id if earlier else None
+    context.progress.step("check", check.summary(found.survey, profile.name))
+    for one in data if send_data else ():
+        run.data.append(found.data.get(one.origin) or await links.send(context.pool, profile, one, context.progress))
+    return Prepared(run, script, files | found.carried_files, profile, found.survey, data)
+
+
+def find_script(context: Context, program: Program, spec: RunSpec) -> Script:
+    workspace, policy = context.workspace, context.policy
+    root = None if spec.root is None else workspace.locate(spec.root)
+    if spec.root is not None and not (root and root.is_dir()):
+        raise UsageError("usage", f"--root {spec.root} is not a folder.", "Give the project's top folder.")
+    root = root and policy.project(root)
+    if (program is None) == (spec.command is None):
         hint = "For example: gpu-experiment run train.py, or: gpu-experiment run --command './program --n 3'"
         raise UsageError("usage", "Give either an experiment or file, or a command with its arguments inside.", hint)
-    if experiment is None:
-        folder = root or (workspace.root if guard else Path.cwd()).resolve()
-        return replace(command.of_command(str(options.command), folder), root=folder)
-    wanted = os.fspath(experiment)
+    if program is None:
+        folder = root or (workspace.root if policy.is_model else Path.cwd()).resolve()
+        return replace(command.of_command(str(spec.command), folder), root=folder)
+    wanted = os.fspath(program)
     if root and not workspace.locate(wanted) and (root / wanted).is_file():
         wanted = str(root / wanted)
-    script = guard.find(wanted) if guard else catalog.find(workspace, wanted)
+    script = policy.find(wanted)
     if root and not script.path.is_relative_to(root):
         raise UsageError("usage", f"{script.path} is not inside --root {root}.", "Give a folder above the script.")
     return replace(script, root=root)
 
 
-async def files_of(
-    workspace: Workspace,
-    script: Script,
-    guard: ModelPolicy | None,
-    data: list[linking.Wanted],
-    users_options: RunSpec | None = None,
-    progress: Progress | None = None,
+def check_spec(spec: RunSpec, script: Script) -> None:
+    """Raise an error for an option that this script cannot take."""
+    script.resolve(spec.parameters, spec.size or "full")
+    refuse_bare(spec.metrics)
+    if spec.profile in ("torch", "values") and script.kind != "python":
+        message = f"--profile {spec.profile} needs a Python file, and {script.name} is not one."
+        raise UsageError("usage", message, "Run the .py file itself, or use --profile nsys.")
+    if script.kind == "command" and spec.arguments:
+        raise UsageError("usage", "A command takes no arguments after it.", "Write them inside --command.")
+    if script.signature and spec.arguments:
+        message = f"{script.name} takes parameters, not command-line arguments."
+        raise UsageError("parameter", message, "Write them as --set NAME=VALUE.")
+
+
+def slurm_request(spec: RunSpec, profile: Profile, script: Script) -> tuple[Slurm | None, list[str] | None]:
+    """Return the profile's [slurm] with the spec's values over it, and a job script's directives that still apply."""
+    given = spec.model_dump(include=set(SLURM_FIELDS), exclude_none=True)
+    if profile.slurm is None:
+        if names := sorted(given.keys() - {"gpus"} - ({"nodes"} if spec.nodes == 1 else set())):
+            message = f"{RunSpec.options()[names[0]].flag} is for Slurm, and host {profile.name} has no [slurm]."
+            raise UsageError("usage", message, "Leave it out, or choose a cluster with --host.")
+        if spec.gpus == 0:
+            raise UsageError("usage", "--gpus 0 is for Slurm.", 'Use a profile with device = "cpu".')
+        return None, None
+    if script.is_job_script:
+        if spec.torchrun:
+            raise UsageError("usage", "A job script starts its own processes.", "Leave out --torchrun.")
+        own = sbatch.read_directives(script.source, script.path.name)
+        # The script enters a container itself, if it wants one.
+        values = profile.slurm.model_dump() | sbatch.as_request(own) | {"image": None} | given
+        return validate(Slurm, values, "script", script.path.name), sbatch.without(own, given)
+    request = validate(Slurm, profile.slurm.model_dump() | given, "usage", "run")
+    if request.nodes > 1 and not spec.torchrun:
+        raise UsageError("usage", "One process cannot use several nodes.", "Add --torchrun, or use --nodes 1.")
+    return request, None
+
+
+async def gather_files(
+    context: Context, script: Script, data: list[links.Wanted], typed_by_user: RunSpec | None = None
 ) -> Bundle:
-    """`users_options` are those that no model had a hand in. Only their words can name a private file."""
+    """Return the files to send, and list each data folder. Only a spec that the user typed can name a private file."""
+    workspace, own = context.workspace, typed_by_user
     apart = [place for one in data for place in (one.folder, script.folder / one.at[0]) if place]
     words = command.words_of(script.source.decode(errors="replace")) if script.kind == "command" else []
-    if own := users_options:
+    if own:
         words += [*command.words_of(own.setup or ""), *own.env.values(), *own.arguments]
     withheld: Withheld = {}
-    settings = load_settings(workspace)
-    files = await asyncio.to_thread(gather, script, workspace, settings, apart, words, bool(own), withheld)
-    if guard:
-        guard.check_bundle(script, files)
+    files = await asyncio.to_thread(gather, script, workspace, context.settings, apart, words, bool(own), withheld)
+    context.policy.check_bundle(script, files)
     for one in data:
         if one.folder:
             named = {os.path.relpath(path, at) for path in paths_in(words if own else ()) for at in one.at}
             one.listing = await asyncio.to_thread(list_folder, one.folder, workspace, named, withheld)
-        if guard:
-            await asyncio.to_thread(guard.check_data, one.folder or one.host_path, one.listing or {})
-    if withheld and progress:
-        progress.notice_once(told(withheld))
+        await asyncio.to_thread(context.policy.check_data, one.folder or one.host_path, one.listing or {})
+    if withheld:
+        context.progress.notice_once(told(withheld))
     return files
 
 
-async def prepare(
-    pool: Pool,
-    experiment: Program,
-    host: str | None,
-    given: RunSpec,
-    progress: Progress,
-    guard: ModelPolicy | None = None,
-    send_data: bool = True,
-    assumed: Survey | None = None,
-) -> Prepared:
-    """With `assumed`, the host is not asked, and the run is only good for describing."""
-    workspace, options = pool.workspace, given
-    earlier = await resume.earlier_run(pool, given.resume, progress) if given.resume is not None else None
-    profile = load_profile(workspace, host or (earlier.host if earlier else None))
-    if earlier:
-        experiment, options = resume.take_over(earlier, experiment, given, workspace, profile.name)
-    script = find_script(workspace, experiment, options, guard)
-    options.check_against(script)
-    log.refuse_bare(options.metrics)
-    request, directives = options.slurm_request(profile, script)
-    if script.is_job_script and not request:
-        progress.notice(f"Host {profile.name} has no [slurm], so the #SBATCH lines are only comments there.")
-    data = linking.wanted(options.data, script, workspace)
-    by_user = not (guard or script.by_model or (earlier and earlier.by_model))
-    files = await files_of(workspace, script, guard, data, options if by_user else None, progress)
-    if options.profile in ("torch", "values"):
-        files |= kit()
-    # A model's command, or the files that it left, are no more trusted for being resumed by a person.
-    by_model = script.by_model or bool(earlier and earlier.source.by_model)
-    by_model = guard.check_code(script, profile, options, given, earlier) if guard else by_model
-    secrets = forwarded(profile, [] if by_model else profile.secret_env)
-    refuse_in_clear(options.model_dump(), secrets)
-    if not assumed:
-        placeholders.require(placeholders.names_in(options.model_dump(include=placeholders.FIELDS)), by_model)
-    edited = await asyncio.to_thread(resume.edited_since, earlier, files, data, RunStore(workspace)) if earlier else []
-    if edited:
-        progress.notice(f"The run starts with your edited {', '.join(edited[:10])}, not with the earlier run's.")
-    linked, carried_links = dict[str, Data](), dict[str, str]()
+async def _ask_host(
+    context: Context,
+    profile: Profile,
+    script: Script,
+    spec: RunSpec,
+    request: Slurm | None,
+    files: Bundle,
+    data: list[links.Wanted],
+    earlier: Run | None,
+) -> _OnHost:
     small = await asyncio.to_thread(launch.small_files, files)
 
-    async def preflight(channel: Channel) -> tuple[Survey, dict[str, str]]:
-        checking = check.preflight(channel, profile, script, request, own_setup=bool(options.setup))
-        found, _ = await asyncio.gather(checking, launch.ask_ahead(channel, profile, small))
+    async def ask(channel: Channel) -> _OnHost:
+        checking = check.preflight(channel, profile, script, request, own_setup=bool(spec.setup))
+        survey, _ = await asyncio.gather(checking, launch.ask_ahead(channel, profile, small))
+        found = _OnHost(survey, channel.facts)
         for one in data:
             if one.folder is None:
-                linked[one.origin] = await linking.find_on_host(channel, profile, one, workspace.project)
+                found.data[one.origin] = await links.find_on_host(channel, profile, one, context.workspace.project)
         if earlier:
-            carried, links = await resume.files_to_send(channel, found.workdir, earlier, RunStore(workspace))
-            files.update(carried)
-            carried_links.update(links)
-        return found, channel.facts
+            carried = await resume.files_to_send(channel, survey.workdir, earlier, context.store)
+            found.carried_files, found.carried_links = carried
+        return found
 
     try:
-        found, facts = (assumed, {}) if assumed else await pool.use(profile, preflight, notice=progress.notice)
+        return await context.on_host(profile, ask)
     except HostError:
         if script.syntax_error:
             raise script.refuse_syntax(script.syntax_error) from None
         raise
-    refuse_passwords(options.model_dump(), workspace)
-    if not assumed:
-        check.require_usable(found, profile.name, options.allow_busy, options.gpus or 1)
-    run = await asyncio.to_thread(launch.new_run, workspace, script, options, profile, found, request, directives)
-    run.environment |= facts
-    run.placement.edited, run.placement.carried_links = edited, carried_links
-    run.source.by_model, run.secret_env, run.resumed_from = by_model, list(secrets), earlier.id if earlier else None
-    progress.step("check", check.summary(found, profile.name))
-    for one in data if send_data else ():
-        run.data.append(linked.get(one.origin) or await linking.send(pool, profile, one, progress))
-    return Prepared(run, script, files, profile, found, data)
 
 
-async def admit(pool: Pool, prepared: Prepared, guard: ModelPolicy) -> None:
-    """Store a model's run if it fits the host's caps, or if the person lets it past them."""
-    run, profile = prepared.run, prepared.profile
-    for earlier in guard.recent_runs(profile):
-        with suppress(HostError):  # Then it counts in full.
-            await RunHandle(pool, earlier, Progress()).refresh()
-    run.by_model, waived = True, guard.waived(profile, run.total_gpus, run.timeout_s)
-    # With no await in between, a call that is cancelled has either stored its run and told of it, or neither.
-    with locked(pool.workspace.runs):
-        if not waived:
-            run.timeout_s = guard.time_limit(profile, run.total_gpus, run.timeout_s)
-        prepared.store(pool.workspace)
+async def admit(context: Context, prepared: Prepared) -> RunHandle:
+    """Store a run, if it fits the host's caps on a model or the person lets it past them."""
+    run, profile, policy = prepared.run, prepared.profile, context.policy
+    save = partial(launch.store_run, context.store, run, prepared.script, prepared.files)
+    if isinstance(policy, ModelPolicy):
+        for earlier in await asyncio.to_thread(policy.recent_runs, profile):
+            with suppress(HostError):  # It then counts for its whole time limit.
+                await RunHandle(context.silent(), earlier).refresh()
+    is_waived = isinstance(policy, ModelPolicy) and policy.waived(profile, run.total_gpus, run.timeout_s)
+
+    def store() -> None:
+        if not isinstance(policy, ModelPolicy) or is_waived:
+            return save()
+        with locked(context.workspace.runs):  # Otherwise two calls could both take the last of the allowance.
+            run.timeout_s = policy.time_limit(profile, run.total_gpus, run.timeout_s)
+            return save()
+
+    try:
+        await uninterrupted(store)
+    except asyncio.CancelledError:
+        await RunHandle(context, run).mark_interrupted()
+        raise
+    return RunHandle(context, run)

@@ -6,62 +6,56 @@ from collections.abc import Sequence
 from contextlib import suppress
 from filecmp import cmp
 from pathlib import Path
-from typing import Any
 
-from agent.core import sbatch
 from agent.core.errors import HostError, UsageError
-from agent.core.events import Progress
-from agent.core.replies import OVER_LOG_LIMIT, LeftFile
+from agent.core.files import file_digest, list_files
+from agent.core.replies import OVER_LOG_LIMIT, UNSURE, LeftFile
 from agent.core.run import Run
 from agent.core.settings import validate
-from agent.core.spec import RunSpec
+from agent.core.spec import SLURM_FIELDS, RunSpec
 from agent.core.store import RunStore
 from agent.core.workspace import Workspace
 from agent.hosts.channel import Channel
-from agent.hosts.pool import Pool
 from agent.runs import command
+from agent.runs.context import Context
 from agent.runs.download import stays_inside
 from agent.runs.handle import RunHandle
 from agent.runs.upload.bundle import Bundle
 from agent.runs.upload.links import Wanted
-from agent.worker.blobs import file_digest
-from agent.worker.folder import UNSURE
-from agent.worker.outputs import walk
 
 _CHECKPOINT_LINK = re.compile(r"^(latest|last|best)$|\.(pth?|ckpt|bin|safetensors)$")
 
 
-def _refusal(run: Run, why: str, hint: str) -> UsageError:
+def _not_resumable(run: Run, why: str, hint: str) -> UsageError:
     return UsageError("not_resumable", f"Run {run.id} cannot be resumed: {why}.", hint)
 
 
-async def earlier_run(pool: Pool, run_id: str, progress: Progress) -> Run:
-    driver = RunHandle(pool, RunStore(pool.workspace).find(run_id), Progress())
+async def earlier_run(context: Context, run_id: str) -> Run:
+    handle = RunHandle(context.silent(), context.store.find(run_id))
     try:
-        await driver.refresh()
+        await handle.refresh()
     except HostError as error:
         if error.kind != "moved":
             raise
-        progress.notice(f"{error.message} Resuming from the files that were fetched.")
-        return driver.run
-    if not driver.run.ended:
-        raise _refusal(
-            driver.run, f"it is still {driver.run.state}", f"Wait for it, or: gpu-experiment cancel {run_id}"
+        context.progress.notice(f"{error.message} Resuming from the files that were fetched.")
+        return handle.run
+    if not handle.run.ended:
+        raise _not_resumable(
+            handle.run, f"it is still {handle.run.state}", f"Wait for it, or: gpu-experiment cancel {run_id}"
         )
-    if driver.run.started_at is None:
-        how = f"with --resume {driver.run.resumed_from}" if driver.run.resumed_from else "without --resume"
-        raise _refusal(driver.run, "it never started", f"Run it again {how}.")
-    await driver.finish()
-    return driver.run
+    if handle.run.started_at is None:
+        how = f"with --resume {handle.run.resumed_from}" if handle.run.resumed_from else "without --resume"
+        raise _not_resumable(handle.run, "it never started", f"Run it again {how}.")
+    return handle.run
 
 
 def take_over(
-    earlier: Run, experiment: str | os.PathLike[str] | None, options: RunSpec, workspace: Workspace, host: str
+    earlier: Run, experiment: str | os.PathLike[str] | None, spec: RunSpec, workspace: Workspace, host: str
 ) -> tuple[str | os.PathLike[str] | None, RunSpec]:
     """What to run, and how. Another program, such as an evaluation, takes only the files."""
     origin, was_command = earlier.source.origin, earlier.source.command is not None
-    if options.command is not None:
-        same = was_command and command.of_command(options.command, workspace.root).origin == origin
+    if spec.command is not None:
+        same = was_command and command.of_command(spec.command, workspace.root).origin == origin
     elif experiment is not None:
         named = workspace.locate(os.fspath(experiment))
         same = origin == (workspace.relative(named.resolve()) if named else None) or Path(experiment).stem == origin
@@ -69,27 +63,25 @@ def take_over(
         # The script as it is now, since a resume often follows a repair.
         path, same = workspace.root / origin, True
         experiment = None if was_command else path if path.is_file() else origin
-    return experiment, inherit(options, earlier, workspace, host == earlier.host) if same else options
+    return experiment, inherit(spec, earlier, workspace, host == earlier.host) if same else spec
 
 
-def inherit(options: RunSpec, earlier: Run, workspace: Workspace, same_host: bool) -> RunSpec:
+def inherit(spec: RunSpec, earlier: Run, workspace: Workspace, same_host: bool) -> RunSpec:
     """The earlier run's options under those that were given. Its time limit was for its own stretch alone."""
-    kept = {"arguments", "size", "seed", "lang", "torchrun", "setup", "keep", "name", "why", "stall_minutes"}
-    kept |= {"allow_crashes"}
-    kept -= {"why"} if earlier.by_model else set()  # It would pass for the user's words.
-    values: dict[str, Any] = earlier.model_dump(include=kept, exclude_none=True)
-    values |= {"command": earlier.source.command, "data": [_from(workspace, data.origin) for data in earlier.data]}
-    if earlier.source.root is not None:
-        values["root"] = str(workspace.root / earlier.source.root)
-    if earlier.slurm and same_host:
-        own = sbatch.covered(earlier.directives or [])
-        keys = {"gpus", "nodes", "gpu_type", "cpus", "memory", "time", "modules"} - own
-        values |= {key: earlier.slurm[key] for key in keys}
-    elif earlier.gpus > 1:
+    stored = RunSpec.from_run(earlier)
+    dropped = {"timeout_s", "allow_busy", "profile", "resume"}
+    if earlier.by_model:
+        dropped.add("why")  # It would pass for the user's words.
+    if not (earlier.slurm and same_host):
+        dropped |= set(SLURM_FIELDS)
+    values = stored.model_dump(exclude_unset=True, exclude=dropped)
+    values["data"] = [_from(workspace, origin) for origin in stored.data]
+    if stored.root is not None:
+        values["root"] = str(workspace.root / stored.root)
+    if earlier.gpus > 1 and "gpus" in dropped:
         values["gpus"] = earlier.gpus
-    values |= options.model_dump(exclude_unset=True, exclude_none=True)
-    values["parameters"] = {name: earlier.parameters[name] for name in earlier.overrides} | options.parameters
-    values |= {"env": earlier.env | options.env, "metrics": earlier.metrics | options.metrics}
+    values |= spec.model_dump(exclude_unset=True, exclude_none=True)
+    values |= {name: getattr(stored, name) | getattr(spec, name) for name in ("parameters", "env", "metrics")}
     return validate(RunSpec, values, "usage", "run")
 
 
@@ -102,10 +94,12 @@ def _from(workspace: Workspace, origin: str) -> str:
 async def files_to_send(channel: Channel, workdir: str, earlier: Run, store: RunStore) -> tuple[Bundle, dict[str, str]]:
     """Nothing if the host still has them; else the fetched files and the links, for a new rental or after `clean`."""
     on_host = await channel.call("carried", workdir=workdir, run_id=earlier.id)
-    files, links = ({}, {}) if on_host is not None else _at_home(earlier, store, channel.host)
+    files, links = ({}, {}) if on_host is not None else _from_local_copies(earlier, store, channel.host)
     if not (on_host or files):
         why = "it wrote no files in its folder" if earlier.fetched else "none of its files were fetched"
-        raise _refusal(earlier, why, "Save checkpoints in the script's working folder, and run it without --resume.")
+        raise _not_resumable(
+            earlier, why, "Save checkpoints in the script's working folder, and run it without --resume."
+        )
     return files, links
 
 
@@ -114,7 +108,7 @@ def edited_since(earlier: Run, files: Bundle, data: Sequence[Wanted], store: Run
     today = {name.removeprefix("source/"): path for name, path in files.items() if name.startswith("source/")}
     written = set[str]()
     for link in _chain(earlier, store):
-        written |= {name for name, _ in walk(store.folder(link.id) / "files")}
+        written |= {name for name, _ in list_files(store.folder(link.id) / "files")}
         written |= {left.path.rpartition(f"/{link.id}/source/")[2] for left in link.left_on_host}
     for one in data:
         inside = {name: name.removeprefix(f"{one.at[0]}/") for name in written if name.startswith(f"{one.at[0]}/")}
@@ -139,13 +133,13 @@ def _chain(run: Run, store: RunStore) -> list[Run]:
     return chain[::-1]
 
 
-def _at_home(run: Run, store: RunStore, host: str) -> tuple[Bundle, dict[str, str]]:
+def _from_local_copies(run: Run, store: RunStore, host: str) -> tuple[Bundle, dict[str, str]]:
     """By each path in a run's folder, the latest run decides what is there."""
     places: dict[str, Path | str | tuple[Run, LeftFile]] = {}
     for link in _chain(run, store):
         for name in link.placement.edited:
             places.pop(f"source/{name}", None)
-        for name, path in walk(store.folder(link.id) / "files", skip=[UNSURE]):
+        for name, path in list_files(store.folder(link.id) / "files", skip=[UNSURE]):
             places[name if name.partition("/")[0] in link.placement.outside else f"source/{name}"] = path
         for place in (f"{top}{name}" for name in link.placement.deleted for top in ("", "source/")):
             places.pop(place, None)
@@ -159,10 +153,10 @@ def _at_home(run: Run, store: RunStore, host: str) -> tuple[Bundle, dict[str, st
     for link, left in (place for place in places.values() if isinstance(place, tuple)):
         if left in link.unfetched:
             hint = f"Resume it on {link.host}, or first: gpu-experiment fetch {link.id} '*'"
-            raise _refusal(run, f"host {host} does not have it, and {left.path} was never fetched", hint)
+            raise _not_resumable(run, f"host {host} does not have it, and {left.path} was never fetched", hint)
         if _CHECKPOINT_LINK.search(Path(left.path).name):  # Release 22abbdf kept no record of links.
             hint = f"Put a copy of the checkpoint under that name in {link.dir}/files, and resume again."
-            raise _refusal(run, f"host {host} does not have it, and the link {left.path} is not on record", hint)
+            raise _not_resumable(run, f"host {host} does not have it, and the link {left.path} is not on record", hint)
     files = {
         f"carried/{name}": it for name, it in places.items() if isinstance(it, Path) and not name.startswith("ranks/")
     }

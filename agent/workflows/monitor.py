@@ -5,37 +5,38 @@ from itertools import islice
 from typing import Any
 
 from agent.core.errors import LabError
-from agent.core.events import Progress
-from agent.core.profile import load_profile
 from agent.core.run import Run
 from agent.core.store import RunStore
 from agent.core.text import tail
-from agent.hosts.pool import Pool
 from agent.results.telemetry import Node, read_telemetry
 from agent.runs import check
+from agent.runs.context import Context
 from agent.runs.handle import RunHandle
+from agent.workflows.publish import publish
+from agent.workflows.studies.dependents import on_runs_ended
 
 RECENT_RUNS = 200
 
 
-async def look(pool: Pool, host: str) -> dict[str, Any]:
+async def look(context: Context, host: str) -> dict[str, Any]:
     """A host that cannot be asked has an `error`, and its runs as last seen."""
-    store = RunStore(pool.workspace)
+    store = context.store
     recent = await asyncio.to_thread(lambda: list(islice(store.newest_first(), RECENT_RUNS)))
-    drivers = [RunHandle(pool, run, Progress()) for run in recent if run.host == host and not run.ended]
+    handles = [RunHandle(context, run) for run in recent if run.host == host and not run.ended]
     seen: dict[str, Any] = {"host": host, "state": "unusable", "gpus": [], "cluster": None, "error": None}
     try:
-        profile = load_profile(pool.workspace, host)
-        found = await pool.use(profile, lambda channel: check.survey(channel, profile))
+        profile = context.profile(host)
+        found = await context.on_host(profile, lambda channel: check.survey(channel, profile))
         seen |= found.model_dump(include={"state", "gpus", "cluster"})
         seen["error"] = found.problem.message if found.problem and found.state != "busy" else None
-        for driver in drivers:
-            await driver.refresh()
-            await driver.finish()
+        for handle in handles:
+            await handle.refresh()
+            await publish(handle)
+        await on_runs_ended(context, [handle.run for handle in handles])
     except LabError as error:
         seen |= {"error": error.message, "kind": error.kind}
         seen["state"] = "offline" if check.state_after(error) == "offline" else seen["state"]
-    return seen | {"runs": [await asyncio.to_thread(_now, driver.run, store) for driver in drivers]}
+    return seen | {"runs": [await asyncio.to_thread(_now, handle.run, store) for handle in handles]}
 
 
 def _now(run: Run, store: RunStore) -> dict[str, Any]:

@@ -10,19 +10,17 @@ from pathlib import Path
 from typing import Any
 
 from agent.core.errors import HostError, UsageError
-from agent.core.events import Progress
-from agent.core.profile import Profile, load_profile
-from agent.core.replies import Survey
+from agent.core.profile import Profile
+from agent.core.replies import EMPTY_FOLDER, Survey
 from agent.core.run import Run, State
-from agent.core.spec import RunSpec
-from agent.core.store import RunStore
-from agent.hosts.pool import Pool
+from agent.core.spec import RunSpec, same_work
 from agent.runs import check, launch
 from agent.runs.command import command_line
+from agent.runs.context import Context
 from agent.runs.prepare import Prepared, Program, prepare
 from agent.runs.upload.links import Wanted
-from agent.worker.folder import EMPTY_FOLDER
-from agent.workflows.studies.runner import OF_THE_COMMAND
+from agent.workflows.studies.batch import specs_of_group
+from agent.workflows.studies.runner import FATAL_ERROR_KINDS
 from gpuexp.units import quantity
 
 # The count is of tensors alone. These are allowances, not measurements: for the allocator, and for CUDA's context.
@@ -81,7 +79,7 @@ def _not_what_was_counted(prepared: Prepared) -> str | None:
 
 def _gpu_bytes(prepared: Prepared, earlier: list[Run]) -> tuple[int | None, str | None]:
     """The smallest card that the run might get; else the one that an earlier run saw, with that run's id."""
-    if gpus := prepared.found.gpus:
+    if gpus := prepared.survey.gpus:
         # The driver gives a partitioned card's whole memory, of which a run has one slice.
         sizes = [0 if gpu.mig else gpu.memory_total_mib or 0 for gpu in gpus]
         if all(sizes):
@@ -96,59 +94,52 @@ def _gpu_bytes(prepared: Prepared, earlier: list[Run]) -> tuple[int | None, str 
 
 RECENT_RUNS = 500  # How far back to look for the host's memory, and for a like run's time.
 _ANSWERED = ("busy", "absent", "no_nvcc")
-_LIKE = {"experiment", "size", "parameters", "arguments", "gpus", "nodes", "profile", "env"}
 _SHOWN = {"experiment", "host", "device", "gpus", "nodes", "size", "parameters", "slurm", "price_per_hour"}
 
 
-async def plan(
-    pool: Pool, experiment: Program, host: str | None, options: RunSpec, progress: Progress
-) -> dict[str, Any]:
-    return await _Planner(pool, host).plan(experiment, options, progress)
-
-
-async def plan_each(pool: Pool, each: dict[str, RunSpec], host: str | None) -> dict[str, Any]:
-    """For a batch. An experiment that would be refused is listed in `errors`, as the batch lists it."""
-    planner, plans, errors = _Planner(pool, load_profile(pool.workspace, host).name), [], []
-    for name, options in each.items():
+async def plan_group(context: Context, group: str | None, host: str | None, spec: RunSpec) -> dict[str, Any]:
+    """An experiment that cannot run is listed in `errors`, as a batch lists it."""
+    planner, plans, errors = Planner(context, context.profile(host).name), [], []
+    for name, own in specs_of_group(context.workspace, group, spec).items():
         try:
-            plans.append(await planner.plan(name, options, Progress()))
+            plans.append(await planner.plan(name, own))
         except UsageError as error:
-            if error.kind in OF_THE_COMMAND:
+            if error.kind in FATAL_ERROR_KINDS:
                 raise
             errors.append({"experiment": name, **error.as_json()["error"]})
     return {"plans": plans, "errors": errors}
 
 
-class _Planner:
-    def __init__(self, pool: Pool, host: str | None) -> None:
-        self._pool, self._host, self._store = pool, host, RunStore(pool.workspace)
-        self._silent: HostError | None = None  # Such a host is tried once, or each plan would wait out the time limit.
+class Planner:
+    def __init__(self, context: Context, host: str | None) -> None:
+        self._context, self._host = context, host
+        self._no_answer: HostError | None = None  # Otherwise each plan would wait out the time limit.
 
     @cached_property
     def _recent(self) -> list[Run]:
-        return list(islice(self._store.newest_first(), RECENT_RUNS))
+        return list(islice(self._context.store.newest_first(), RECENT_RUNS))
 
-    async def plan(self, experiment: Program, options: RunSpec, progress: Progress) -> dict[str, Any]:
-        pool, host, problem = self._pool, self._host, None
+    async def plan(self, program: Program, spec: RunSpec) -> dict[str, Any]:
+        context, host, problem = self._context, self._host, None
         try:
-            if self._silent:
-                raise self._silent
-            prepared = await prepare(pool, experiment, host, options, progress, send_data=False)
+            if self._no_answer:
+                raise self._no_answer
+            prepared = await prepare(context, program, host, spec, send_data=False)
         except HostError as error:
-            problem, self._silent = error.as_json()["error"], None if error.kind in _ANSWERED else error
-            name = host or (self._store.find(options.resume).host if options.resume else None)
-            assumed = await _assume(pool, load_profile(pool.workspace, name), options, error)
-            prepared = await prepare(pool, experiment, host, options, Progress(), send_data=False, assumed=assumed)
+            problem, self._no_answer = error.as_json()["error"], None if error.kind in _ANSWERED else error
+            name = host or (context.store.find(spec.resume).host if spec.resume else None)
+            assumed = await _assume(context, context.profile(name), spec, error)
+            prepared = await prepare(context.silent(), program, host, spec, send_data=False, assumed=assumed)
         recent = await asyncio.to_thread(lambda: self._recent)
         return _describe(prepared, [run for run in recent if _same_place(run, prepared.run)]) | {"problem": problem}
 
 
-async def _assume(pool: Pool, profile: Profile, options: RunSpec, error: HostError) -> Survey:
+async def _assume(context: Context, profile: Profile, spec: RunSpec, error: HostError) -> Survey:
     """A host that answered can still say what it has. Of any other, only the profile is known."""
     if error.kind in _ANSWERED:
         with suppress(HostError):
-            return await pool.use(profile, lambda channel: check.survey(channel, profile))
-    gpus = options.gpus if options.gpus is not None else profile.slurm.gpus if profile.slurm else 1
+            return await context.on_host(profile, lambda channel: check.survey(channel, profile))
+    gpus = spec.gpus if spec.gpus is not None else profile.slurm.gpus if profile.slurm else 1
     device = "cpu" if not gpus else "cuda" if profile.device == "auto" else profile.device
     unknown: dict[str, Any] = dict.fromkeys(("python", "os", "cpu"), "not seen")
     return Survey(
@@ -165,7 +156,7 @@ def _describe(prepared: Prepared, earlier: list[Run]) -> dict[str, Any]:
     run, sizes = prepared.run, {name: path.stat().st_size for name, path in prepared.files.items()}
     python, argv = command_line(run, prepared.script.source)
     # The job script needs the site's own name for the GPU type, and its path to the workdir.
-    job = launch.job_of(run, prepared.profile) if prepared.found.cluster else None
+    job = launch.job_of(run, prepared.profile) if prepared.survey.cluster else None
     return {
         **run.model_dump(mode="json", include=_SHOWN),
         "endpoint": run.placement.endpoint,
@@ -196,9 +187,9 @@ def _cost(prepared: Prepared, earlier: list[Run]) -> dict[str, Any] | None:
         return None
 
     def is_like(other: Run) -> bool:
-        same_device = not prepared.found.gpus or other.device == run.device
-        same_work = other.model_dump(include=_LIKE) == run.model_dump(include=_LIKE)
-        return other.state is State.SUCCEEDED and same_device and same_work and other.source.sha256 == run.source.sha256
+        same_device = not prepared.survey.gpus or other.device == run.device
+        same_code = other.source.sha256 == run.source.sha256
+        return other.state is State.SUCCEEDED and same_device and same_code and same_work(other, run)
 
     per_s, like = run.price_per_hour / 3600, next(filter(is_like, earlier), None)
     return {

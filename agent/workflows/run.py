@@ -1,80 +1,195 @@
-"""Bringing work home on request: `wait --all` and `fetch`."""
+"""What can be done with one run: start it, wait for it, cancel it, fetch its files and write about it."""
 
 import asyncio
 from collections import defaultdict
+from collections.abc import Callable
+from itertools import islice
 from typing import Any
 
 from agent.core.errors import HostError, LabError, UsageError
 from agent.core.events import Progress
-from agent.core.profile import load_profile
+from agent.core.files import is_named, list_files
 from agent.core.run import Remark, Run
-from agent.core.store import RunStore
+from agent.core.settings import Lang
+from agent.core.spec import RunSpec
 from agent.hosts.channel import Channel
-from agent.hosts.pool import Pool
+from agent.notes import Notebook
+from agent.runs.context import Context
 from agent.runs.handle import RunHandle
-from agent.worker.outputs import is_named, walk
+from agent.runs.prepare import Program, admit, prepare
+from agent.workflows import publish
+from agent.workflows.studies.dependents import on_runs_ended
 
-AT_ONCE = 32  # On one host. Each is a thread in its worker.
+AT_ONCE = 32  # Runs followed on one host. Each takes a thread in its worker.
 
 
-async def wait_all(pool: Pool, progress: Progress) -> list[Run]:
-    """Oldest first. A run that could not be followed to its end has `unreachable`, and holds up no other."""
-    stored = RunStore(pool.workspace).newest_first(lambda error: progress.notice(error.message))
-    runs = await asyncio.to_thread(lambda: [run for run in stored if not run.finished][::-1])
+def _handle(context: Context, run_id: str) -> RunHandle:
+    return RunHandle(context, context.store.find(run_id))
+
+
+async def newest(context: Context, limit: int | None = None) -> list[Run]:
+    found = context.store.newest_first(damaged=lambda error: context.progress.notice(error.message))
+    return await asyncio.to_thread(lambda: list(islice(found, limit)))
+
+
+async def start(context: Context, program: Program, host: str | None, spec: RunSpec, detach: bool) -> Run:
+    context.policy.require_asked()
+    prepared = await prepare(context, program, host, spec)
+    if earlier := prepared.run.resumed_from:  # Resuming it may have been the first news of its end.
+        await publish.publish(_handle(context.silent(), earlier))
+    handle = await admit(context, prepared)
+    await (publish.detach if detach else publish.complete)(handle, prepared.survey)
+    return handle.run
+
+
+async def wait(context: Context, run_id: str) -> Run:
+    await publish.complete(handle := _handle(context, run_id))
+    await on_runs_ended(context, [handle.run])
+    return handle.run
+
+
+async def status(context: Context, run_id: str) -> Run:
+    handle = _handle(context, run_id)
+    try:
+        await handle.refresh()
+    except HostError as error:
+        return handle.run.model_copy(update={"unreachable": str(error)})
+    try:
+        await publish.publish(handle)
+    except LabError as error:  # A note that cannot be written must not hide the run.
+        handle.run.warnings.append(Remark(text=str(error)))
+    await on_runs_ended(context, [handle.run])
+    return handle.run
+
+
+async def cancel(context: Context, run_id: str) -> Run:
+    await (handle := _handle(context, run_id)).cancel()
+    await publish.publish(handle)
+    await on_runs_ended(context, [handle.run])
+    return handle.run
+
+
+async def fetch(context: Context, run_id: str) -> Run:
+    await (handle := _handle(context, run_id)).refresh()
+    return handle.run
+
+
+async def wait_all(context: Context) -> list[Run]:
+    """Return the runs oldest first. One that cannot be followed gets `unreachable`, and holds up no other."""
+    stored = context.store.newest_first(lambda error: context.progress.notice(error.message))
+    runs = await asyncio.to_thread(lambda: [run for run in stored if not run.is_published][::-1])
     slots: defaultdict[str, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(AT_ONCE))
     if runs:
-        progress.notice(f"Waiting for {len(runs)} run(s).")
+        context.progress.notice(f"Waiting for {len(runs)} run(s).")
 
     async def reach(host: str) -> None:
         async def ping(channel: Channel) -> None:
             await channel.call("configure", env={})
 
-        await pool.use(load_profile(pool.workspace, host), ping, notice=progress.notice)
+        await context.on_host(context.profile(host), ping)
 
-    # Once for each host, or every run on a box that is off would wait out the time limit in turn.
+    # Each host is tried once. Otherwise every run on a host that is off would wait out the time limit in turn.
     reached = {host: asyncio.ensure_future(reach(host)) for host in {run.host for run in runs if not run.ended}}
 
     async def finish(run: Run) -> Run:
-        driver = RunHandle(pool, run, Progress())
+        handle = RunHandle(context.silent(), run)
         try:
             if not run.ended:
                 await reached[run.host]
             async with slots[run.host]:
                 if run.placement.interrupted and not run.placement.accepted:
-                    await driver.refresh()
-                    if not driver.run.placement.accepted:  # The user stopped it, and may have run a repair since.
-                        await driver.cancel()
-                await driver.carry_on(detach=False)
+                    await handle.refresh()
+                    if not handle.run.placement.accepted:  # The user stopped it, and may have run a fix since.
+                        await handle.cancel()
+                await publish.complete(handle)
         except LabError as error:
-            progress.notice(f"{run.id}: {error}")
-            if isinstance(error, HostError) or not driver.run.ended:
-                return driver.run.model_copy(update={"unreachable": str(error)})
-            driver.run.warnings.append(Remark(text=str(error)))
+            context.progress.notice(f"{run.id}: {error}")
+            if isinstance(error, HostError) or not handle.run.ended:
+                return handle.run.model_copy(update={"unreachable": str(error)})
+            handle.run.warnings.append(Remark(text=str(error)))
         else:
-            progress.notice(f"{run.id}: {driver.run.state}")
-        return driver.run
+            context.progress.notice(f"{run.id}: {handle.run.state}")
+        return handle.run
 
-    return await asyncio.gather(*map(finish, runs))
+    finished = await asyncio.gather(*map(finish, runs))
+    await on_runs_ended(context, finished)
+    return finished
 
 
-async def fetch_files(driver: RunHandle, store: RunStore, pattern: str | None, limited: bool) -> dict[str, Any]:
-    """The run, with the matching `files` that are now at home, those `changing` as they came, and those `left`."""
-    await driver.refresh()
-    run, changing, left, on_host = driver.run, [], [], []
+async def copy_log(context: Context, run_id: str, write: Callable[[bytes], object], follow: bool) -> Run:
+    run = context.store.find(run_id)
+    with (context.store.folder(run.id) / "log.txt").open("rb") as log:
 
-    def at_home() -> dict[str, bool]:
-        """Whether each is asked for, by a glob or by its path on the host."""
-        names = (name for name, _ in walk(store.folder(run.id) / "files"))
-        return {name: is_named(pattern or "*", name) or (pattern or "").endswith(f"/{name}") for name in names}
+        class Copier(Progress):
+            # It reads the file and not the event, since another client may have fetched earlier bytes.
+            def log(self, data: bytes) -> None:
+                while chunk := log.read(2**20):
+                    write(chunk)
 
-    # A box whose run is wholly at home may well be off.
-    if not run.fetched or run.unfetched or (pattern and not any(at_home().values())):
-        fetched = await driver.fetch(pattern or "*", limited or pattern is None)
+        Copier().log(b"")
+        run = await (wait if follow else status)(context.reporting_to(Copier()), run.id)
+        Copier().log(b"")
+    return run
+
+
+def local_files(context: Context, run_id: str) -> list[str]:
+    return [name for name, _ in list_files(context.store.folder(context.store.find(run_id).id) / "files")]
+
+
+async def fetch_files(context: Context, run_id: str, pattern: str | None) -> dict[str, Any]:
+    """Return the run, with the matching `files` that are now local, those `changing` as they came, and those `left`."""
+    await (handle := _handle(context, run_id)).refresh()
+    run, changing, left, on_host = handle.run, [], [], []
+
+    def matching() -> list[str]:
+        """A pattern is a glob, or a file's path on the host."""
+        names = local_files(context, run.id)
+        return [name for name in names if not pattern or is_named(pattern, name) or pattern.endswith(f"/{name}")]
+
+    # The host of a run that is fully downloaded may well be off, so it is asked only if need be.
+    if not run.fetched or run.unfetched or (pattern and not matching()):
+        fetched = await handle.fetch(pattern or "*", limited=context.policy.is_model or pattern is None)
         changing, left, on_host = fetched.changing, fetched.left, fetched.examples
         if fetched.absent and run.unfetched:
             raise UsageError("not_found", f"Host {run.host} no longer has run {run.id}.", "Run it again.")
-    files = [name for name, wanted in at_home().items() if wanted]
-    if pattern and not files and not left:
-        hint = f"Its files: {', '.join(list(dict.fromkeys([*at_home(), *on_host]))[:20]) or 'none yet'}."
+        if run.note and handle.run != run:
+            handle.run = await asyncio.to_thread(Notebook(context.workspace).write_note, handle.run)
+    if not (files := matching()) and pattern and not left:
+        known = list(dict.fromkeys([*local_files(context, run.id), *on_host]))
+        hint = f"Its files: {', '.join(known[:20]) or 'none yet'}."
         raise UsageError("not_found", f"No file of run {run.id} matches {pattern!r}.", hint)
-    return driver.run.as_json() | {"files": files, "changing": changing, "left": [one.model_dump() for one in left]}
+    return handle.run.as_json() | {"files": files, "changing": changing, "left": [one.model_dump() for one in left]}
+
+
+async def write_note(context: Context, run_id: str, lang: Lang | None, commentary: str | None) -> Run:
+    handle = await _ended(context, run_id)
+    await _add_commentary(handle, "commentary", commentary)
+    return await asyncio.to_thread(Notebook(context.workspace).write_note, handle.run, lang)
+
+
+async def update_memory(context: Context, run_id: str, commentary: str | None) -> Run:
+    notebook, handle = Notebook(context.workspace), await _ended(context, run_id)
+    if commentary and not (run := handle.run).belongs_in_memory:
+        why = "retracted" if run.retracted else "profiled" if run.profile else run.state
+        raise UsageError("no_findings", f"Run {run.id} is {why}, so MEMORY.md omits it.", "Use write_note.")
+    await _add_commentary(handle, "memory_commentary", commentary)
+    run = handle.run if handle.run.note else await asyncio.to_thread(notebook.write_note, handle.run)
+    return await asyncio.to_thread(notebook.update_memory, run)
+
+
+async def _add_commentary(handle: RunHandle, field: str, commentary: str | None) -> None:
+    """Store a model's words in the run itself, so that they can never appear beside another run's figures."""
+    if commentary is not None:
+        from agent.notes.commentary import require_grounded
+
+        await asyncio.to_thread(require_grounded, commentary, handle.run, handle.context.store.folder(handle.run.id))
+        await handle.update(lambda stored: setattr(stored, field, commentary.strip() or None))
+
+
+async def _ended(context: Context, run_id: str) -> RunHandle:
+    await (handle := _handle(context, run_id)).refresh()
+    if not (run := handle.run).ended:
+        raise UsageError("not_ended", f"Run {run.id} is still {run.state}.", "Wait for it to end first.")
+    if run.started_at is None:
+        raise UsageError("not_started", f"Run {run.id} never started, so it has no results.", "Run it again.")
+    return handle

@@ -5,11 +5,9 @@ from typing import Any
 
 from agent.core import catalog
 from agent.core.errors import UsageError
-from agent.core.events import Progress
-from agent.core.profile import load_profile
 from agent.core.workspace import Workspace
-from agent.hosts.pool import Pool
 from agent.runs import check
+from agent.runs.context import Context
 from gpuexp.signature import ParameterError
 
 EXPERIMENT = "gpu_validate"
@@ -17,16 +15,16 @@ SPARE_MINUTES = 20
 
 
 async def options_for(
-    pool: Pool, host: str | None, minutes: float | None, given: dict[str, Any], progress: Progress
+    context: Context, host: str | None, minutes: float | None, given: dict[str, Any]
 ) -> dict[str, Any]:
     if minutes is not None:
-        _require_in_range(pool.workspace, minutes)
-    profile = load_profile(pool.workspace, host)
+        _require_in_range(context.workspace, minutes)
+    profile = context.profile(host)
     options: dict[str, Any] = {} if minutes is None else {"parameters": {"minutes": minutes}}
     if profile.slurm and minutes is not None:
         options["time"] = str(math.ceil(minutes) + SPARE_MINUTES)
     if not profile.slurm and "gpus" not in given:
-        found = await pool.use(profile, lambda channel: check.survey(channel, profile), notice=progress.notice)
+        found = await context.on_host(profile, lambda channel: check.survey(channel, profile))
         options["gpus"] = max(len(found.gpus), 1)
     return options | given
 

@@ -5,12 +5,11 @@ import os
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from agent.worker import gpus, processes, sitecustomize, watch
-from support import need
+from support import CHECKOUT, need
 
 PRELUDE = """
 import ctypes, multiprocessing, os, subprocess, sys
@@ -49,7 +48,7 @@ def seen():
 @pytest.fixture(scope="module")
 def kit(tmp_path_factory):
     need(shutil.which("cc") and sys.platform == "linux", "Linux and a C compiler")
-    folder, source = tmp_path_factory.mktemp("kit"), Path(__file__).with_name("support") / "cuda.c"
+    folder, source = tmp_path_factory.mktemp("kit"), CHECKOUT / "tests/support" / "cuda.c"
     subprocess.run(["cc", "-shared", "-fPIC", source, "-o", folder / "libcuda.so.1"], check=True)
     shutil.copy(folder / "libcuda.so.1", folder / "libamdhip64.so.6")
     shutil.copy(sitecustomize.__file__, folder)

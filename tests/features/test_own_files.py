@@ -10,6 +10,7 @@ import pytest
 
 from agent import LabError, Service
 from agent.core.events import Progress
+from agent.core.store import RunStore
 from agent.worker.views import COPIED_BYTES
 from support import CHECKOUT, eventually, need, on_hosts
 
@@ -49,7 +50,7 @@ async def test_any_name_beside_the_working_folder_comes_home(user, service):
 
 async def test_links_outlive_clean_even_if_an_earlier_release_did_not_record_them(user, service):
     first = await service.run(command="mkdir c9; echo 9 > c9/w; ln -s $PWD/c9 last; ln -s c9/w latest.pt")
-    service._store.update(first.id, lambda run: run.placement.links.clear())
+    RunStore(service.workspace).update(first.id, lambda run: run.placement.links.clear())
 
     assert (await service.clean())["removed"] == [first.id]
     assert log(user, await service.run(command="cat last/w latest.pt", resume=first.id)) == "9\n9\n"

@@ -230,7 +230,7 @@ async def test_a_models_arguments_name_nothing_even_when_the_user_resumes_its_ru
     user.write("job.py", "import os, sys; print(*map(os.path.exists, sys.argv[1:])); open('state', 'w')")
     arguments = ["kaggle.json", "data/kaggle.json", "data/a.csv"]
 
-    first = await service.run("job.py", arguments=arguments, data=["data"], guard=ModelPolicy(service.workspace))
+    first = await service.for_model().run("job.py", arguments=arguments, data=["data"])
     second = await service.run(resume=first.id)
 
     assert user.read(f"{first.dir}/log.txt") == user.read(f"{second.dir}/log.txt") == "False False True\n"

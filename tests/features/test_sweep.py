@@ -16,7 +16,8 @@ from agent.core.spec import RunSpec
 from agent.core.store import RunStore
 from agent.core.workspace import Workspace
 from agent.notes.export import findings_csv
-from agent.workflows.studies.sweep import SweepStopped, results
+from agent.workflows.studies.study import StudyStopped
+from agent.workflows.studies.sweep import results
 from agent.workflows.studies.sweep.grid import Grid, Point
 from support import eventually
 
@@ -51,7 +52,7 @@ def grid(user, program, parameters, gpus=None, **options):
     user.write("plain.py", "")
     script = catalog.find(Workspace(user.root), str(user.root / program))
     made = Grid(script, RunSpec(**options), parameters, gpus, [])
-    return [made.options(point) for point in made.points]
+    return [made.spec(point) for point in made.points]
 
 
 def gated(user, values, *more):
@@ -317,9 +318,9 @@ async def test_a_host_that_another_run_holds_or_that_is_off_is_passed_over(user,
     sweep = await service.sweep("plain.py", "local,box,other", {"n": "1,2"})
     assert [run.host for run in sweep.runs.values()] == ["other", "other"]
 
-    with pytest.raises(SweepStopped) as stop:
+    with pytest.raises(StudyStopped) as stop:
         await service.sweep("plain.py", "box,other", each_host=True)
-    assert list(stop.value.sweep.runs) == ["host=other"]
+    assert list(stop.value.result.runs) == ["host=other"]
     box.start()
     both = await service.sweep("plain.py", "box,other", each_host=True)
     assert (both.earlier, both.runs["host=box"].host) == (["host=other"], "box")

@@ -5,7 +5,6 @@ import json
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -17,7 +16,7 @@ from agent.results.usage import summarise
 from agent.worker import sensors, smi
 from agent.worker.telemetry import BUDGET_BYTES
 from agent.worker.tree import Tree
-from support import eventually, need
+from support import CHECKOUT, eventually, need
 from support.gpus import FakeGpus
 from support.telemetry import write_telemetry
 
@@ -86,7 +85,7 @@ def test_throttling_is_named_and_marks_the_timings(user, gpus):
 @pytest.mark.parametrize(("driver", "used_mib", "slowdown_c"), [("OLD", 1024, 95), ("NEW", 124, 68)])
 def test_nvml_is_read_through_its_c_interface(tmp_path, monkeypatch, driver, used_mib, slowdown_c):
     need(shutil.which("cc"), "a C compiler")
-    source = Path(__file__).with_name("support") / "nvml.c"
+    source = CHECKOUT / "tests/support" / "nvml.c"
     subprocess.run(["cc", "-shared", "-fPIC", f"-D{driver}", source, "-o", tmp_path / "libnvidia-ml.so.1"], check=True)
     monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path))
 

@@ -9,7 +9,6 @@ from types import SimpleNamespace
 import pytest
 
 from agent import LabError
-from agent.runs.policy import ModelPolicy
 from agent.worker import blobs
 from agent.worker.masker import Masker
 from agent.worker.pulse import Pulse
@@ -111,7 +110,7 @@ async def test_a_models_run_does_not_leave_on_idle_without_its_secret(user, serv
     user.profile("local", secret_env=["WEBHOOK"], agent_code=True, on_idle=hook, idle_minutes=0.03)
     await service.run(command="true")
 
-    await service.run(command="true", guard=ModelPolicy(service.workspace))
+    await service.for_model().run(command="true")
 
     assert told(user) == [str(len(SECRET))]
 

@@ -94,7 +94,7 @@ def finish(tmp_path_factory):
         except LabError:
             return
         run = store.update(start.id, lambda run: conclude(run, status, folder))
-        if not run.finished:
+        if not run.is_published:
             run = notebook.update_memory(notebook.write_note(run))
         show_run(Session(json=False, workspace_option=str(user.root)), run)
         json.dumps([reporting.report(run, service.workspace, None), store.load(run.id).as_json()], allow_nan=False)

@@ -11,7 +11,7 @@ from agent.interfaces.cli.session import Session, command, settings
 
 if TYPE_CHECKING:
     from agent.service import Service
-    from agent.workflows.studies.compare import Comparison
+    from agent.workflows.studies.compare.record import Comparison
 
 
 def _margins(typed: tuple[str, ...]) -> dict[str, Any]:

@@ -98,7 +98,6 @@ def _show_audit(found: dict[str, Any]) -> None:
 def forget(session: Session, run_id: str, undo: bool) -> None:
     """Retract a run's findings, or give up on a run whose host is gone. Nothing is deleted."""
     from agent.interfaces.cli.output import Terminal, say
-    from agent.workflows.studies.verify import repeated_by
 
     run = session.serve(lambda service: service.forget(run_id, undo=undo, progress=Terminal(session)))
     if undo:
@@ -107,7 +106,7 @@ def forget(session: Session, run_id: str, undo: bool) -> None:
         said = f"Run {run.id} is retracted; its files stay. To undo: gpu-experiment forget {run.id[-8:]} --undo"
     else:
         said = f"Run {run.id} is {run.state}: {run.reason}"
-    if original := repeated_by(run):
+    if original := run.verifies:
         wish, verb = ("have its verdict again", "verify") if undo else ("retract the findings themselves", "forget")
         said += f"\nIt was only a rerun. To {wish}: gpu-experiment {verb} {original}"
     elif run.part_of and not undo:

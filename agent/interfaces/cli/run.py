@@ -115,16 +115,15 @@ def _plan_batch(session: Session, options: dict[str, Any]) -> int:
 
 
 def _run_batch(session: Session, options: dict[str, Any]) -> int:
-    from agent.workflows.studies.batch import BatchStopped
-    from agent.workflows.studies.runner import RESUME_HINT
+    from agent.workflows.studies.study import RESUME_HINT, StudyStopped
 
     session.go_on = RESUME_HINT.replace("command", "command without --fresh") if "fresh" in options else RESUME_HINT
     try:
         batch = session.serve(lambda service: service.run_group(**options))
-    except BatchStopped as stop:
-        stop.hint = stop.hint.replace(RESUME_HINT, session.go_on)
-        if stop.batch.runs and not session.json:
-            _show_batch(session, stop.batch)
+    except StudyStopped as stop:
+        stop.resume_hint = f"The batch is not finished. {session.go_on}"
+        if stop.result.runs and not session.json:
+            _show_batch(session, stop.result)
         raise
     session.show(batch.as_json(), lambda: _show_batch(session, batch))
     return int(bool(batch.failed))

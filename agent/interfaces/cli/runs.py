@@ -75,7 +75,7 @@ def wait(session: Session, run_id: str | None, everything: bool) -> int:
     )
     if any(run.unreachable for run in found):
         return 3
-    return int(any(run.state != "succeeded" or run.verdict == "FAIL" or not run.finished for run in found))
+    return int(any(run.state != "succeeded" or run.verdict == "FAIL" or not run.is_published for run in found))
 
 
 @command("fetch")

@@ -9,7 +9,7 @@ from agent.interfaces.cli import run as start
 from agent.interfaces.cli.session import Session, command, settings
 
 if TYPE_CHECKING:
-    from agent.workflows.studies.sweep import Sweep
+    from agent.workflows.studies.sweep.record import Sweep
 
 _NOT_FOR_A_SWEEP = ("experiment", "arguments", "resume", "everything", "group", "profile", "repeat", "margin_pct")
 
@@ -42,8 +42,7 @@ def sweep(session: Session, **typed: Any) -> int:
     stands in its arguments, --env or --command.
     """
     from agent.interfaces.cli.output import Terminal
-    from agent.workflows.studies.runner import RESUME_HINT
-    from agent.workflows.studies.sweep import SweepStopped
+    from agent.workflows.studies.study import RESUME_HINT, StudyStopped
 
     if list(typed["arguments"]) != session.passed_on:  # Most often `--set lr=1, 2`.
         raise click.UsageError("Write values with no spaces between them, and a script's arguments after two dashes.")
@@ -51,10 +50,10 @@ def sweep(session: Session, **typed: Any) -> int:
     session.go_on = f"Points that have started go on; --cancel ends them. {go_on}"
     try:
         found = session.serve(lambda service: service.sweep(**start.given(typed), progress=Terminal(session)))
-    except SweepStopped as stop:
-        stop.hint = stop.hint.replace(RESUME_HINT, go_on)
+    except StudyStopped as stop:
+        stop.resume_hint = f"The sweep is not finished. {go_on}"
         if not session.json:
-            _show(session, stop.sweep)
+            _show(session, stop.result)
         raise
     session.show(found.as_json(), lambda: _show_plan(found) if typed["dry_run"] else _show(session, found))
     return int(bool(found.failed) and not (typed["dry_run"] or typed["cancel"]))

@@ -142,7 +142,7 @@ async def check_gpu(caller: Caller, args: OnHost) -> CheckReply:
 async def push_script(caller: Caller, args: PushArguments) -> PushReply:
     """Step 2. Check a script's syntax and send it, with the files beside it, without running it.
     Optional: run_experiment pushes whatever is missing."""
-    pushed = await caller.service.push(args.saved(caller), args.host, guard=caller.guard)
+    pushed = await caller.service.push(args.saved(caller), args.host)
     return PushReply(next="Call run_experiment with the same experiment and host.", **pushed)
 
 
@@ -151,12 +151,9 @@ async def run_experiment(caller: Caller, args: RunArguments) -> RunReply:
     """All six steps: check, push, run, fetch, write the note, update MEMORY.md. Spends GPU time, and each
     call is a new run. Returns the run's id, state, findings and advice; if it is still going, call run_status.
     Like `source`, a `command`, `setup` or `env` runs only where the user allows."""
-    if caller.guard:
-        caller.guard.require_asked()
+    caller.service.policy.require_asked()
     options = args.model_dump(include=set(RunSpec.model_fields), exclude_unset=True)
-    run = await caller.service.run(
-        args.saved(caller), args.host, **options, detach=True, progress=caller.progress, guard=caller.guard
-    )
+    run = await caller.service.run(args.saved(caller), args.host, **options, detach=True, progress=caller.progress)
     return RunReply.of(await _wait_up_to(caller, run.id, args.wait_s))
 
 
@@ -165,7 +162,7 @@ async def fetch_results(caller: Caller, args: FetchArguments) -> RunReply:
     """Step 4. Bring back a run's log, and its files if it has ended. Returns its findings and the files' names."""
     run = await caller.service.fetch(args.run_id, progress=caller.progress)
     if args.pattern:
-        fetched = await caller.service.fetch_files(run.id, args.pattern, limited=caller.guard is not None)
+        fetched = await caller.service.fetch_files(run.id, args.pattern)
         return RunReply.of(await caller.service.stored(run.id), files=fetched["files"])
     return RunReply.of(run, files=await caller.service.files(run.id))
 
@@ -260,7 +257,7 @@ async def compare_runs(caller: Caller, args: CompareArguments) -> ComparisonRepl
     if caller.deadline_s:
         longest_s = max(caller.deadline_s - _REPLY_S, caller.deadline_s / 2)
         options["wait_s"] = longest_s if args.wait_s is None else min(args.wait_s, longest_s)
-    found = await caller.service.compare(args.a, args.b, progress=caller.progress, guard=caller.guard, **options)
+    found = await caller.service.compare(args.a, args.b, progress=caller.progress, **options)
     return ComparisonReply.of(found)
 
 
@@ -268,7 +265,7 @@ async def compare_runs(caller: Caller, args: CompareArguments) -> ComparisonRepl
 async def search_notebook(caller: Caller, args: SearchArguments) -> SearchReply:
     """Search earlier findings and notes, the user's own words included. Free: call it before spending GPU time,
     since the answer may be known."""
-    found = await caller.service.search(args.text, args.limit, guard=caller.guard)
+    found = await caller.service.search(args.text, args.limit)
     # `text` has the findings in fewer characters.
     hits = [{key: value for key, value in hit.items() if value and key != "findings"} for hit in found["hits"]]
     step = "Call read with a hit's path for more. Check its device before relying on it."

@@ -8,6 +8,7 @@ from typing import Any
 from agent.core import catalog
 from agent.core import text as logs
 from agent.core.errors import UsageError
+from agent.core.files import list_files
 from agent.core.placeholders import at_hand
 from agent.core.replies import MAX_ITEMS
 from agent.core.run import Run
@@ -15,7 +16,7 @@ from agent.core.secrets import known_secrets
 from agent.core.store import RunStore
 from agent.core.workspace import Workspace
 from agent.runs.policy import ModelPolicy
-from agent.worker.outputs import MAX_SEARCHED_BYTES, walk
+from agent.worker.outputs import MAX_SEARCHED_BYTES
 from agent.worker.secrets import as_printed, find, hide
 
 # As JSON. MCP sends a reply twice, as text and as structure, and both together should stay short.
@@ -87,7 +88,7 @@ def _masked_bytes(path: Path, start: int, length: int, secrets: list[str] | None
 
 def _of_run(workspace: Workspace, run: Run, what: str, name: str | None) -> Path:
     folder = RunStore(workspace).folder(run.id)
-    files = dict(walk(folder / "files")) if what == "file" else {}
+    files = dict(list_files(folder / "files")) if what == "file" else {}
     fixed = {"log": folder / "log.txt", "note": folder / "note.md", "source": folder / "source" / run.source.script}
     path = fixed.get(what) or files.get(name or "")
     if path is None or not path.is_file():

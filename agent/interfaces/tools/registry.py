@@ -29,6 +29,10 @@ class Caller:
     deadline_s: float | None = None
     max_chars: int = 7000
 
+    def __post_init__(self) -> None:
+        if self.guard:
+            object.__setattr__(self, "service", self.service.for_model(self.guard.ask, self.guard.may_run))
+
 
 Handler = TypeVar("Handler", bound=Callable[[Caller, Any], Awaitable[Reply]])
 

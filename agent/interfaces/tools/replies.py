@@ -6,7 +6,7 @@ from pydantic import BaseModel, ConfigDict
 
 from agent.core.replies import Cluster, Gpu
 from agent.core.run import Advice, Check, Device, Finding, Gate, Remark, Run, Skip, State
-from agent.workflows.studies.compare import Comparison
+from agent.workflows.studies.compare.record import Comparison
 
 MAX_FINDINGS, MAX_GATES, MAX_CHECKS, MAX_ADVICE = 12, 3, 6, 4
 

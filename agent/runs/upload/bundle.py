@@ -12,12 +12,12 @@ from agent.core.catalog import Script
 from agent.core.errors import UsageError
 from agent.core.files import ignore_in_git
 from agent.core.profile import credential_files
+from agent.core.replies import EMPTY_FOLDER
 from agent.core.settings import Settings
 from agent.core.workspace import SETTINGS_FILE, Workspace, asset, is_workspace
 from agent.runs.upload.credentials import is_credential
 from agent.runs.upload.excludes import Excludes, git, repository, top_of
 from agent.runs.upload.withheld import Reason, Withheld, paths_in
-from agent.worker.folder import EMPTY_FOLDER
 
 # Files by their path in the run's folder.
 Bundle = dict[str, Path]

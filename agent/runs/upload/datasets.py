@@ -14,6 +14,7 @@ from typing import Any
 
 from agent.core.errors import HostError, UsageError
 from agent.core.events import Progress
+from agent.core.files import file_digest
 from agent.core.profile import Profile
 from agent.core.replies import DataSet, Holdings, Removal, nonsense
 from agent.core.settings import load_settings
@@ -22,7 +23,6 @@ from agent.hosts.channel import Channel
 from agent.hosts.pool import Pool
 from agent.runs.upload.listing import Listing, list_folder, stamp_of, unreadable
 from agent.runs.upload.withheld import Withheld, told
-from agent.worker.blobs import file_digest
 from agent.worker.frames import most_values
 from gpuexp.units import quantity
 

@@ -8,13 +8,13 @@ from agent.core.catalog import Script
 from agent.core.errors import UsageError
 from agent.core.events import Progress
 from agent.core.profile import Profile
+from agent.core.replies import OWN
 from agent.core.run import Data
 from agent.core.workspace import Workspace
 from agent.hosts.channel import Channel
 from agent.hosts.pool import Pool
 from agent.runs.upload import datasets
 from agent.runs.upload.listing import Listing
-from agent.worker.folder import OWN
 from agent.worker.views import OF_A_PROJECT
 
 

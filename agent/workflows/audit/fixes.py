@@ -35,7 +35,9 @@ def mark_stale(found: Inspection, stale: dict[str, list[str]]) -> None:
     with locked(workspace.notebook):
         index = load_index(store)
         runs = [store.update(run_id, partial(_set_stale, files)) for run_id, files in changed.items()]
-        histories = {index.name_of(run, workspace.root): index.add(run, workspace.root) for run in runs if run.counts}
+        histories = {
+            index.name_of(run, workspace.root): index.add(run, workspace.root) for run in runs if run.belongs_in_memory
+        }
         save_index(store, index)
         sheets = [*map(notebook.own_sheet, runs), *(notebook.note_sheet(*pair) for pair in histories.items())]
         notebook.write(sheet for sheet in sheets + notebook.memory_sheets(index) if sheet.path not in troubled)

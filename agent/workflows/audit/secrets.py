@@ -10,7 +10,7 @@ from typing import Any
 
 from agent.core import placeholders
 from agent.core.errors import UsageError
-from agent.core.files import ignore_in_git, locked, write_atomically
+from agent.core.files import ignore_in_git, list_files, locked, write_atomically
 from agent.core.run import Run
 from agent.core.secrets import known_secrets, masked, printed_forms
 from agent.core.store import RunStore
@@ -20,7 +20,7 @@ from agent.notes import markdown
 from agent.notes.blocks import read_block, write_block
 from agent.notes.index import index_path
 from agent.worker import secrets
-from agent.worker.outputs import MAX_SEARCHED_BYTES, walk
+from agent.worker.outputs import MAX_SEARCHED_BYTES
 from agent.workflows.audit.inspection import beside_the_runs
 
 BLOCK_BYTES, OVERLAP_BYTES = 4 * 2**20, 2**14
@@ -88,7 +88,7 @@ def _rewrite(run: Run, folder: Path, known: list[str], values: list[str]) -> Non
         write_atomically(folder / "source" / run.source.script, source)
         run.source.sha256 = hashlib.sha256(source).hexdigest()
     if run.fetched:
-        small = [file for file in walk(folder / "files") if file[1].stat().st_size <= MAX_SEARCHED_BYTES]
+        small = [file for file in list_files(folder / "files") if file[1].stat().st_size <= MAX_SEARCHED_BYTES]
         names = [name for name, path in small if secrets.holds(path.read_bytes(), secrets.as_printed(values))]
         run.placement.secret_files = sorted({*names, *(run.placement.secret_files or ())})
         ignore_in_git(folder, [f"files/{name}" for name in names])

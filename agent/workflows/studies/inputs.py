@@ -1,7 +1,7 @@
-"""Which of a point's inputs were edited. Points from before and after an edit are never ranked together.
+"""The one rule for whether a run's inputs were edited. A study never mixes results from before and after an edit.
 
-Nothing shows what a script read, and a point that is run again in vain costs less than a wrong winner. So any file
-that was sent counts, but for logs, documents and code that nothing mentions.
+Nothing shows what a script read, and a needless rerun costs less than a wrong result. So every file that was sent
+counts, except for logs, documents and code that nothing mentions.
 """
 
 import asyncio
@@ -9,21 +9,22 @@ import json
 import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from agent.core.catalog import SETTINGS_SUFFIXES, SUFFIXES, Script
+from agent.core.errors import LabError, UsageError
+from agent.core.files import file_digest, list_files
+from agent.core.replies import EMPTY_FOLDER
 from agent.core.run import Data, Run
+from agent.core.spec import RunSpec
 from agent.core.store import RunStore
-from agent.core.workspace import Workspace
 from agent.notes.changes import changed_since
-from agent.runs.prepare import files_of
+from agent.runs.context import Context
+from agent.runs.prepare import Program, find_script, gather_files
 from agent.runs.upload import links
-from agent.runs.upload.bundle import NOTHING
+from agent.runs.upload.bundle import NOTHING, Bundle
 from agent.runs.upload.datasets import digest_of
-from agent.worker.blobs import file_digest
-from agent.worker.folder import EMPTY_FOLDER
-from agent.worker.outputs import walk
-from agent.workflows.studies.sweep.record import Sweep
 
 MAX_TEXT_BYTES = 2**20
 _LOGS = (".log", ".out", ".err")
@@ -31,55 +32,90 @@ _DOCUMENTS = (".txt", ".json", ".md", ".rst", ".ipynb", ".html", ".pdf", ".png")
 _NAMING = re.compile(r"""import[ \t]*\([^)]*|^[ \t]*(?:from|import)[ \t].*|"[^"\n]*"|'[^'\n]*'""", re.MULTILINE)
 _NAME = re.compile(r"[\w.+-]++(?!/\w)")  # Of a path, the last part: conf/a.yaml says nothing of the rest of conf.
 
-Edits = dict[str, list[str]]  # By a point's label, the files and data folders that are no longer as it had them.
+Edits = dict[str, list[str]]  # By a trial's key, the files, data folders and options that have changed.
 
 
-async def edited_today(sweep: Sweep, script: Script, data: list[str], workspace: Workspace) -> Edits:
-    """The points that are done, against what a new one would get. The host is not asked."""
-    if not sweep.done:
-        return {}
-    wanted, store = links.wanted(data, script, workspace), RunStore(workspace)
-    bundle = await files_of(workspace, script, None, wanted)
+class Inputs:
+    """Compares stored runs with what a new run would be given. It lists each script's files and data once."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context.silent()
+        self._listed: dict[Path, tuple[Bundle, list[links.Wanted]]] = {}
+        self._digests: dict[str, str] = {}
+
+    async def edited_since(self, run: Run, program: Program, spec: RunSpec) -> list[str]:
+        try:
+            script = find_script(self._context, program, spec)
+        except UsageError:  # It is gone, or no longer parses.
+            return [run.source.script]
+        if script.path not in self._listed:
+            data = links.wanted(spec.data, script, self._context.workspace)
+            self._listed[script.path] = await gather_files(self._context, script, data), data
+        bundle, data = self._listed[script.path]
+        names = await asyncio.to_thread(edited_files, run, script, bundle, self._context.store)
+        # The other options are part of a study's id, or are stored in another form than they were typed in.
+        today = spec.model_copy(update={"data": [one.origin for one in data]})
+        differing = RunSpec.from_run(run).diff(today)
+        names += [RunSpec.options()[name].flag for name in ("data", "metrics", "profile") if name in differing]
+        if "data" not in differing:
+            names += [had.name for had, one in zip(run.data, data, strict=True) if await self._differs(had, one, run)]
+        return names
+
+    async def _differs(self, had: Data, today: links.Wanted, run: Run) -> bool:
+        """Local data is read only if one of its files was touched after the run, and then once."""
+        if today.folder is None or today.listing is None:
+            return await self._differs_on_host(had, today, run.host)
+        folder, listing = today.folder, today.listing
+        if (had.files, had.bytes) != (len(listing), sum(stamp[0] for stamp in listing.values())):
+            return True
+        if max(stamp[2] for stamp in listing.values()) < run.created_at.timestamp() * 1e9:
+            return False
+        if today.origin not in self._digests:
+            digests = await asyncio.to_thread(lambda: {name: file_digest(folder / name) for name in listing})
+            self._digests[today.origin] = digest_of(digests)
+        return self._digests[today.origin] != had.digest
+
+    async def _differs_on_host(self, had: Data, today: links.Wanted, host: str) -> bool:
+        """A data set that was pushed under its name. If its host cannot say, it counts as unchanged."""
+        context, key = self._context, f"{host}:{today.origin}"
+        if had.digest and key not in self._digests:
+            self._digests[key] = ""
+            with suppress(LabError):
+                profile, project = context.profile(host), context.workspace.project
+                found = await context.on_host(profile, lambda to: links.find_on_host(to, profile, today, project))
+                self._digests[key] = found.digest or ""
+        return self._digests.get(key, "") not in ("", had.digest)
+
+
+def edited_files(run: Run, script: Script, bundle: Bundle, store: RunStore) -> list[str]:
+    """Return the files that a run may have read, and that differ in the `bundle` of a new run."""
     sent = {
         name.removeprefix("source/") for name, path in bundle.items() if name.startswith("source/") and path != NOTHING
     }
-    digests: dict[str, str] = {}
-
-    def edited(run: Run) -> list[str]:
-        files = _edited(run, {name: script.folder / name for name in sent | _source(run, store).keys()}, store)
-        kit = [name for name in changed_since(run, workspace) if name.startswith("gpuexp/")]
-        pairs = zip(run.data, wanted, strict=False)
-        return files + kit + [had.name for had, one in pairs if _has_changed(had, one, run, digests)]
-
-    return {point.label: names for point, run in sweep.done if (names := await asyncio.to_thread(edited, run))}
+    files = _edited(run, {name: script.folder / name for name in sent | _source(run, store).keys()}, store)
+    return files + [name for name in changed_since(run, store.workspace) if name.startswith("gpuexp/")]
 
 
-def superseded(sweep: Sweep, store: RunStore) -> Edits:
-    """The points that are done, against the newest of them: for an edit while the sweep was going."""
-    newest = max((run for _, run in sweep.done), key=lambda run: run.created_at, default=None)
+def superseded(runs: Mapping[str, Run], store: RunStore) -> Edits:
+    """Compare the successful runs with the newest of them, to find an edit in the middle of a study."""
+    done = {key: run for key, run in runs.items() if run.has_results}
+    newest = max(done.values(), key=lambda run: run.created_at, default=None)
     if newest is None:
         return {}
     edits, later = {}, _source(newest, store)
-    for point, run in sweep.done:
-        # A file that only one has may have been sent because its own arguments name it.
-        edits[point.label] = _edited(
-            run, {name: later.get(name, path) for name, path in _source(run, store).items()}, store
-        )
+    for key, run in done.items():
+        # A file that only one run has may have been sent because that run's arguments name it.
+        edits[key] = _edited(run, {name: later.get(name, path) for name, path in _source(run, store).items()}, store)
         for had, now in zip(run.data, newest.data, strict=False):
             # Each host may have a data set of its own under one name.
             is_one = run.host == newest.host or (store.workspace.root / had.origin.partition(":")[0]).is_dir()
-            edits[point.label] += [had.name] * (is_one and had.digest != now.digest)
-    return {label: names for label, names in edits.items() if names}
-
-
-def drop(sweep: Sweep, edits: Edits) -> None:
-    for label in edits:
-        del sweep.runs[label], sweep.record.runs[label]
-    sweep.earlier = [label for label in sweep.earlier if label not in edits]
+            if is_one and had.digest != now.digest:
+                edits[key].append(had.name)
+    return {key: names for key, names in edits.items() if names}
 
 
 def _source(run: Run, store: RunStore) -> dict[str, Path]:
-    return {name: path for name, path in walk(store.folder(run.id) / "source") if path.name != EMPTY_FOLDER}
+    return {name: path for name, path in list_files(store.folder(run.id) / "source") if path.name != EMPTY_FOLDER}
 
 
 def _edited(run: Run, now: Mapping[str, Path], store: RunStore) -> list[str]:
@@ -132,17 +168,3 @@ def _is_same(stored: Path, other: Path) -> bool:
     return stored == other or (
         other.is_file() and stored.read_bytes().replace(b"\r\n", b"\n") == other.read_bytes().replace(b"\r\n", b"\n")
     )
-
-
-def _has_changed(had: Data, today: links.Wanted, run: Run, digests: dict[str, str]) -> bool:
-    """The data is read only if a file of it has been touched since the run, and then once."""
-    if today.folder is None or today.listing is None:
-        return False
-    stamps = today.listing.values()
-    if (had.files, had.bytes) != (len(stamps), sum(stamp[0] for stamp in stamps)):
-        return True
-    if max(stamp[2] for stamp in stamps) < run.created_at.timestamp() * 1e9:
-        return False
-    if today.origin not in digests:
-        digests[today.origin] = digest_of({name: file_digest(today.folder / name) for name in today.listing})
-    return digests[today.origin] != had.digest

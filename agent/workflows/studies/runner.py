@@ -1,44 +1,230 @@
-"""What lets a batch or a sweep go on from where it stopped: the latest run of each of its parts."""
+"""Runs the trials of any study: resumes what an earlier call left, starts the rest, and follows them."""
 
 import asyncio
-import hashlib
-import json
-from contextlib import suppress
-from pathlib import Path
+from collections.abc import Coroutine, Iterator
+from contextlib import contextmanager
+from typing import Any
 
-from agent.core.errors import UsageError
-from agent.core.files import write_atomically
-from agent.core.run import FORMAT, Run, Stored
-from agent.core.store import RunStore
-from agent.runs.prepare import Prepared
+from agent.core.errors import HostError, UsageError
+from agent.core.events import Progress, Step
+from agent.core.replies import Survey
+from agent.core.run import Run, State
+from agent.runs import check
+from agent.runs.handle import RunHandle
+from agent.runs.prepare import admit, prepare
+from agent.workflows import publish
+from agent.workflows.studies.placement import Placement
+from agent.workflows.studies.study import Study, Trial
 
-RESUME_HINT = "Type the same command to go on from there."
-# The options that change a result. A longer time limit, or --allow-busy, is a way to get through the same work.
-IDENTITY = {"size", "seed", "parameters", "gpus", "torchrun", "nodes", "gpu_type", "env", "setup"}
-OF_THE_COMMAND = ("usage", "data", "secret")  # Refusals that each part would meet in turn.
-
-
-def key_of(*identity: object) -> str:
-    return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:16]
+FATAL_ERROR_KINDS = ("usage", "data", "secret")  # These would fail every trial, so the study stops at the first.
+LOOK_AGAIN_S = 5  # How often to look for GPUs that someone else has released.
 
 
-class Ledger(Stored):
-    """Whoever writes it holds its folder's lock."""
+async def run_study(study: Study, *, fresh: bool = False, detach: bool = False, deadline: float | None = None) -> None:
+    """Run a study until it proposes nothing more. At `deadline`, on the loop's clock, raise `TimeoutError`."""
+    study.context.policy.require_asked()
+    with study.lock():
+        await study.load(fresh)
+        runner = _Runner(study, detach, deadline)
+        await runner.publish_ended()
+        while trials := await study.next_trials():
+            await runner.run(trials)
+        await asyncio.to_thread(study.conclude)
 
-    format: int = FORMAT
-    runs: dict[str, str] = {}
 
-    def run_of(self, part: str, store: RunStore) -> Run | None:
-        """None too if the run's folder has been deleted or damaged."""
-        with suppress(KeyError, FileNotFoundError, UsageError):
-            return store.load(self.runs[part])
-        return None
+async def cancel_study(study: Study) -> None:
+    """Cancel the unfinished runs all at once. One by one, each would hand its GPU to the next in the queue."""
 
-    def save(self, path: Path) -> None:
-        write_atomically(path, self.model_dump_json(indent=1) + "\n")
+    async def cancel(key: str) -> None:
+        await (handle := RunHandle(study.context.silent(), study.runs[key])).cancel()
+        await publish.publish(handle)
+        study.runs[key] = handle.run
+        study.context.progress.step("run", f"{key}: {handle.run.state}")
 
-    async def enter(self, part: str, prepared: Prepared, path: Path, store: RunStore) -> None:
-        # The ledger first: a kill in between then leaves an id with no run, and never a run that it lacks.
-        self.runs[part] = prepared.run.id
-        self.save(path)
-        await asyncio.to_thread(prepared.store, store.workspace)
+    unfinished = [key for key, run in study.runs.items() if not run.ended]
+    outcomes = await asyncio.gather(*map(cancel, reversed(unfinished)), return_exceptions=True)
+    if error := next(filter(None, outcomes), None):
+        raise error
+
+
+class _Brief(Progress):
+    """Passes on notices and waits, but not the steps and logs, which would bury a study's result."""
+
+    def __init__(self, outer: Progress, side_by_side: bool) -> None:
+        self._outer, self._side_by_side = outer, side_by_side
+
+    def following(self, run: Run) -> None:
+        if not self._side_by_side:
+            self.run = run
+            self._outer.following(run)
+
+    def step(self, step: Step, detail: str) -> None:
+        if step == "run" and self.run and self.run.state is State.QUEUED:
+            self._outer.step(step, detail)
+
+    def notice(self, text: str) -> None:
+        self._outer.notice(text)
+
+    def transfer(self, name: str, done_bytes: int, total_bytes: int, elapsed_s: float) -> None:
+        self._outer.transfer(name, done_bytes, total_bytes, elapsed_s)
+
+
+class _Runner:
+    def __init__(self, study: Study, detach: bool, deadline: float | None) -> None:
+        self._study, self._detach, self._deadline, self._progress = study, detach, deadline, study.context.progress
+        brief = _Brief(self._progress, side_by_side=study.parallel)
+        self._context = study.context if study.shows_logs else study.context.reporting_to(brief)
+        self._placement = Placement(study.context, waits_for_gpus=study.parallel and not detach)
+        self._waiting: list[Trial] = []
+        self._followers: set[asyncio.Task[None]] = set()
+
+    async def publish_ended(self) -> None:
+        for key, run in list(self._study.runs.items()):
+            if run.ended and not run.is_published:
+                with self._tolerating(key, run.host):
+                    await publish.publish(handle := RunHandle(self._context, run))
+                    self._study.runs[key] = handle.run
+
+    async def run(self, trials: list[Trial]) -> None:
+        study = self._study
+        unfinished = [trial for trial in trials if trial.key in study.runs and not study.runs[trial.key].ended]
+        self._waiting = [trial for trial in trials if trial not in unfinished]
+        self._placement.add_trials(trials, study.hosts_of_series())
+        try:
+            await self._resume(unfinished)
+            if study.parallel:
+                await self._rehearse()
+            if self._detach:
+                await asyncio.gather(*self._followers)
+            await self._start_waiting()
+            while self._followers:
+                timeout_s = LOOK_AGAIN_S if self._waiting else None
+                ended, _ = await asyncio.wait(self._followers, timeout=timeout_s, return_when=asyncio.FIRST_COMPLETED)
+                self._followers -= ended
+                await asyncio.gather(*ended)
+                await self._start_waiting()
+        finally:
+            for follower in self._followers:
+                follower.cancel()
+            await asyncio.gather(*self._followers, return_exceptions=True)
+        lost_hosts = self._placement.unusable
+        if lost_hosts and (
+            self._waiting or any(run.host in lost_hosts for run in study.runs.values() if not run.ended)
+        ):
+            study.stopped = list(lost_hosts.values())[-1]
+
+    async def _resume(self, trials: list[Trial]) -> None:
+        runs = self._study.runs
+        # Each host is tried once. Otherwise every run on a host that is off would wait out the time limit.
+        for host in {runs[trial.key].host for trial in trials} if self._study.parallel else ():
+            await self._placement.survey(host)
+        for trial in trials:
+            if (run := runs[trial.key]).host not in self._placement.unusable:
+                self._announce(trial, f"resuming run {run.id[-8:]} on {run.host}")
+                self._placement.running[trial.key] = run
+                await self._spawn(self._follow(trial, RunHandle(self._context, run), resumed=True))
+
+    async def _rehearse(self) -> None:
+        """Prepare the largest trial on each host, so that an error comes before any trial has cost anything."""
+        for host in self._placement.usable(self._waiting):
+            largest = max(self._waiting, key=lambda trial: trial.spec.gpus or 0)
+            try:
+                prepared = await prepare(self._context, largest.program, host, largest.spec, send_data=False)
+            except HostError as error:
+                self._placement.give_up(host, error)
+            else:
+                self._progress.step("check", check.summary(prepared.survey, host))
+
+    async def _start_waiting(self) -> None:
+        await self._placement.count_free_gpus(self._waiting)
+        for may_queue in (False, True):  # If others hold every GPU, one trial takes a place in the host's queue.
+            for trial in list(self._waiting):
+                for host in self._placement.candidates(trial):
+                    if self._placement.has_room(host, trial) or (may_queue and not self._placement.running):
+                        await self._start(trial, host)
+                    if trial not in self._waiting:
+                        break
+
+    async def _start(self, trial: Trial, host: str) -> None:
+        """Start a trial. It stays in `_waiting` only if the host failed before the run was stored."""
+        study, handle = self._study, None
+        if not study.parallel:
+            self._announce(trial)
+        with self._tolerating(trial.key, host):
+            prepared = await study.prepare(self._context, trial, host)
+            # The record comes first. A kill in between then leaves an id with no run, never a run that no study has.
+            await asyncio.to_thread(study.save_member, trial.key, prepared.run.id)
+            handle = await admit(self._context, prepared)
+            study.runs[trial.key] = handle.run
+        if handle or trial.key in study.errors:
+            self._waiting.remove(trial)
+        if handle:
+            await self._launch(trial, handle, prepared.survey)
+
+    async def _launch(self, trial: Trial, handle: RunHandle, survey: Survey) -> None:
+        started = False
+        with self._tolerating(trial.key, handle.run.host):  # It may have started despite an error, so it stays here.
+            await (publish.detach(handle, survey) if self._detach else handle.start(survey))
+            started = True
+        self._study.runs[trial.key] = handle.run
+        if started:
+            self._placement.take(trial, handle.run)
+            if self._study.parallel:
+                self._announce(trial, f"sent to {handle.run.host}, as run {handle.run.id[-8:]}")
+            if not self._detach:
+                await self._spawn(self._follow(trial, handle, resumed=False))
+
+    async def _spawn(self, following: Coroutine[Any, Any, None]) -> None:
+        if self._study.parallel:
+            self._followers.add(asyncio.create_task(following))
+        else:
+            await following
+
+    async def _follow(self, trial: Trial, handle: RunHandle, resumed: bool) -> None:
+        study, may_rerun, moved = self._study, resumed and self._study.tolerant, False
+        with self._tolerating(trial.key, handle.run.host):
+            try:
+                await self._advance(handle, resumed)
+            except HostError as error:
+                if not (moved := may_rerun and error.kind == "moved"):
+                    raise
+        run = study.runs[trial.key] = handle.run
+        if run.ended or moved or not self._detach:
+            del self._placement.running[trial.key]
+        if moved or (may_rerun and run.state is State.LOST):  # It went with an earlier rental, or with a reboot.
+            del study.runs[trial.key]
+            self._waiting.append(trial)
+        elif run.ended and study.parallel:
+            self._announce(trial, f"{run.state} on {run.device.name}" + (f" ({run.reason})" if run.reason else ""))
+
+    async def _advance(self, handle: RunHandle, resumed: bool) -> None:
+        if self._detach:
+            await publish.detach(handle)
+        if self._detach or (resumed and self._deadline):  # So even the shortest call collects what has ended.
+            await handle.refresh()
+        if not self._detach and not handle.run.ended:
+            async with asyncio.timeout_at(self._deadline):
+                await handle.wait()
+        await publish.publish(handle)
+
+    @contextmanager
+    def _tolerating(self, key: str, host: str) -> Iterator[None]:
+        """In a tolerant study, an error costs only its trial or its host."""
+        try:
+            yield
+        except HostError as error:
+            if not self._study.tolerant:
+                raise
+            self._placement.give_up(host, error)
+        except UsageError as error:
+            if not self._study.tolerant or error.kind in FATAL_ERROR_KINDS:
+                raise
+            self._study.errors[key] = error
+            self._progress.notice(f"{key}: {error}")
+
+    def _announce(self, trial: Trial, news: str | None = None) -> None:
+        text = f"{trial.title}: {news}" if news else trial.title
+        if self._study.shows_logs:
+            self._progress.heading(text)
+        else:
+            self._progress.step("run", text)

@@ -8,12 +8,12 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 
+from agent.core.files import list_files
 from agent.core.run import Run
 from agent.core.store import RunStore
 from agent.core.text import with_the_end
 from agent.notes.agreement import NAMED, ROUNDING, timings_of
 from agent.results.findings import matches_any
-from agent.worker.outputs import walk
 from agent.workflows.studies.compare.record import CHECKSUM, Judged, Terms, is_checksum
 from agent.workflows.studies.compare.seeds import are_seeded
 
@@ -99,7 +99,7 @@ def _results(run: Run, folder: Path) -> dict[str, Value]:
         for key, value in numbers.items()
         if is_checksum(key) or not (key in timings or key.rpartition(".")[2].lower() in settings)
     }
-    saved = islice((path for _, path in walk(folder / "files") if path.suffix in (".json", ".jsonl")), MAX_FILES)
+    saved = islice((path for _, path in list_files(folder / "files") if path.suffix in (".json", ".jsonl")), MAX_FILES)
     documents = list(map(_end_of, saved))
     found = [match for text in documents for match in _SAVED.findall(text)]
     if not any(map(is_checksum, results)):  # Or it is the same one again.

@@ -4,12 +4,11 @@ from pathlib import Path
 from typing import Any
 
 from agent.core.catalog import SUFFIXES
+from agent.core.files import file_digest, list_files
 from agent.core.placeholders import line_without_secrets, without_secrets
 from agent.core.run import Run
 from agent.core.store import RunStore
 from agent.results.records import read_records
-from agent.worker.blobs import file_digest
-from agent.worker.outputs import walk
 from agent.workflows.studies.compare.record import Difference
 
 MAX_DIFFERENCES = 60
@@ -51,6 +50,6 @@ def _facts(run: Run, folder: Path) -> dict[str, Any]:
 
 def _code(run: Run, folder: Path) -> dict[str, str]:
     """The digests of the modules beside the script, and of the kit."""
-    files = {f"{part}/{name}": path for part in ("source", "kit") for name, path in walk(folder / part)}
+    files = {f"{part}/{name}": path for part in ("source", "kit") for name, path in list_files(folder / part)}
     files.pop(f"source/{run.source.script}", None)
     return {name: file_digest(path)[:12] for name, path in files.items() if path.suffix in SUFFIXES}

@@ -10,6 +10,7 @@ from pydantic import Field
 from agent.core.costs import money
 from agent.core.files import write_atomically
 from agent.core.marks import marked
+from agent.core.messages import message
 from agent.core.run import FORMAT, Device, Remark, State, Stored
 from agent.core.settings import Lang, Strict
 from agent.core.workspace import Workspace
@@ -141,8 +142,8 @@ class Comparison(Stored):
         )
         return bool(mine == theirs)
 
-    def warn(self, en: str, zh: str) -> None:
-        self.warnings.append(Remark(text=en, text_zh=zh))
+    def warn(self, code: str, **values: object) -> None:
+        self.warnings.append(Remark.of(message(code, **values)))
 
     def sheet(self, workspace: Workspace) -> Sheet:
         note = workspace.comparisons / self.id / "note.md"

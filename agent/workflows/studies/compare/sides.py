@@ -13,7 +13,7 @@ from agent.core.settings import Strict, validate
 from agent.core.spec import RunSpec, Text
 from agent.core.store import RunStore
 from agent.core.workspace import Workspace
-from agent.runs.policy import ModelPolicy
+from agent.runs.context import Context
 from agent.runs.prepare import find_script
 from gpuexp.signature import as_typed
 
@@ -32,16 +32,16 @@ class Own(Strict):
 class Entrant:
     """A side that is to be run."""
 
-    experiment: str | None
+    program: str | None
     host: str | None
-    options: RunSpec
+    spec: RunSpec
 
     @property
     def label(self) -> str:
-        options = self.options
+        options = self.spec
         variables = without_secrets([f"{name}={value}" for name, value in options.env.items()])
         settings = [f"{name}={as_typed(value)}" for name, value in options.parameters.items()]
-        program = self.experiment or line_without_secrets(options.command or "")
+        program = self.program or line_without_secrets(options.command or "")
         return " ".join([*variables, program, *settings, *without_secrets(options.arguments)])
 
 
@@ -52,22 +52,20 @@ def entrant(experiment: str | None, host: str | None, shared: RunSpec, own: Own,
     return Entrant(experiment, own.host or host, validate(RunSpec, values, "usage", "compare"))
 
 
-def read_side(
-    workspace: Workspace, text: str, host: str | None, shared: RunSpec, own: Own, guard: ModelPolicy | None
-) -> Entrant | Run:
+def read_side(context: Context, text: str, host: str | None, shared: RunSpec, own: Own) -> Entrant | Run:
     """`text` is like a command line. An experiment or a file goes before a run whose id ends the same way."""
     try:
-        words = [text] if text.strip() and workspace.locate(text) else shlex.split(text)
+        words = [text] if text.strip() and context.workspace.locate(text) else shlex.split(text)
         variables = list(takewhile(re.compile(r"[A-Za-z_]\w*=").match, words[:-1]))
         name, *words = words[len(variables) :]
     except ValueError as error:
         raise UsageError("usage", f"The side {text!r} is empty, or has an open quote.", f"Try: {EXAMPLES}.") from error
     try:
-        script = find_script(workspace, name, shared, guard)
+        script = find_script(context, name, shared)
     except UsageError as error:
         if error.kind != "unknown_experiment" or words or variables:
             raise
-        return _stored(workspace, name, error)
+        return _stored(context.workspace, name, error)
     env = _by_name(variables)
     if script.signature is None:
         arguments = [*(words[1:] if words[:1] == ["--"] else words), *shared.arguments]

@@ -1,237 +1,236 @@
-"""Runs the sides' fresh processes in turns. The same call goes on from where an earlier one was cut off."""
+"""Runs the sides of a comparison in turns, each time in a fresh process."""
 
 import asyncio
 import hashlib
 import json
 import random
 import shutil
-from contextlib import suppress
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 
-from agent.core.catalog import SETTINGS_SUFFIXES, SUFFIXES
+from agent.core.catalog import SUFFIXES
 from agent.core.errors import LabError, UsageError
-from agent.core.events import Progress, Step
-from agent.core.files import locked
-from agent.core.replies import Survey
+from agent.core.files import file_digest, list_files, locked
 from agent.core.run import Run, State
 from agent.core.store import RunStore, new_id, read_stored
-from agent.hosts.pool import Pool
 from agent.hosts.slurm import Slurm
-from agent.notes.changes import changed_since
 from agent.runs import check
-from agent.runs.handle import RunHandle
-from agent.runs.policy import ModelPolicy
-from agent.runs.prepare import Prepared, admit
-from agent.worker.blobs import file_digest
-from agent.worker.outputs import walk
+from agent.runs.context import Context
+from agent.runs.prepare import Prepared, prepare
 from agent.workflows.studies.compare.record import RECORD, Comparison, Side, Terms
 from agent.workflows.studies.compare.rule import FIRST_LOOK, LAST_LOOK
 from agent.workflows.studies.compare.seeds import with_seed
+from agent.workflows.studies.compare.sides import Entrant
 from agent.workflows.studies.compare.statistics import is_settled, unmatched
 from agent.workflows.studies.compare.summary import fill
-from agent.workflows.studies.runner import RESUME_HINT
+from agent.workflows.studies.inputs import edited_files
+from agent.workflows.studies.runner import run_study
+from agent.workflows.studies.study import RESUME_HINT, Study, Trial
 
-# What makes another comparison. A longer time limit, or --allow-busy, is a way to get through the same one.
-_IDENTITY = {"host", "size", "seed", "parameters", "arguments", "env", "setup", "metrics", "data", "name"}
-_IDENTITY |= {"gpus", "nodes", "torchrun"}
-_CODE_AND_SETTINGS = (*SUFFIXES, *SETTINGS_SUFFIXES)
+# A stored comparison is found by a hash of these fields of its runs, so the set can never change.
+_FOLDER_FIELDS = {"host", "size", "seed", "parameters", "arguments", "env", "setup", "metrics", "data", "name"}
+_FOLDER_FIELDS |= {"gpus", "nodes", "torchrun"}
 
 
-class _Quiet(Progress):
-    """Thirty-six logs would bury the result, so only a wait is passed on."""
+async def run_sides(
+    context: Context, entrants: list[Entrant], terms: Terms, fresh: bool, wait_s: float | None
+) -> Comparison:
+    """Compare two sides pair by pair, or repeat one for the races inside it. After `wait_s`, return it unfinished."""
+    context.policy.require_asked()
+    deadline = None if wait_s is None else asyncio.get_running_loop().time() + wait_s
+    # Each side is checked once, and both before either costs anything.
+    sides = [await prepare(context, one.program, one.host, one.spec) for one in entrants]
+    study = await asyncio.to_thread(_CompareStudy, context, entrants, sides, terms)
+    try:
+        with suppress(TimeoutError):
+            await run_study(study, fresh=fresh, deadline=deadline)
+    except LabError as error:
+        if study.runs:
+            error.resume_hint, error.context = RESUME_HINT, {"comparison": study.record.as_json()}
+        elif hasattr(study, "record"):  # Nothing has run, so there is nothing to resume.
+            shutil.rmtree(context.workspace.comparisons / study.record.id, ignore_errors=True)
+        raise
+    return study.record
 
-    def __init__(self, outer: Progress) -> None:
-        self._outer = outer
 
-    def step(self, step: Step, detail: str) -> None:
-        if step == "run" and self.run and self.run.state is State.QUEUED:
-            self._outer.step(step, detail)
-
-    def following(self, run: Run) -> None:
-        self.run = run
-        self._outer.following(run)
-
-    def notice(self, text: str) -> None:
-        self._outer.notice(text)
+def _key(number: int, side: int) -> str:
+    return f"{number}/{side}"
 
 
 class Turns:
-    """Two sides are compared pair by pair. One side alone is repeated, for the races inside it."""
+    """Decides which side runs next, and when to stop. A round is one run of each side."""
 
-    def __init__(
-        self, pool: Pool, sides: list[Prepared], terms: Terms, progress: Progress, guard: ModelPolicy | None
-    ) -> None:
-        self._pool, self._sides, self._terms, self._progress, self._guard = pool, sides, terms, progress, guard
-        self._workspace, self._store = pool.workspace, RunStore(pool.workspace)
-        self._rounds: list[list[Run]] = []
+    def __init__(self, seed: str, sides: int, terms: Terms, store: RunStore) -> None:
+        self._seed, self._sides, self._terms, self._store = seed, sides, terms, store
+        self.rounds: list[list[Run]] = []
+        self.state = State.RUNNING
+        self.failed: tuple[int, Run] | None = None  # The side and the run that ended the comparison.
 
-    async def run(self, labels: list[str], fresh: bool, deadline: float | None) -> Comparison:
-        """At `deadline`, on the loop's clock, the comparison comes back still running."""
-        key = await asyncio.to_thread(self._key)
+    def next_side(self, runs: Mapping[str, Run]) -> int | None:
+        """Take in the runs that have ended. Return the side that is due in round `len(rounds)`, or None to stop."""
+        while self.state is State.RUNNING:
+            number = len(self.rounds)
+            # The order is seeded, so that a resumed comparison keeps it.
+            for side in random.Random(f"{self._seed} {number}").sample(range(self._sides), self._sides):
+                run = runs.get(_key(number, side))
+                if run is None or not run.ended:
+                    return side
+                # Leaving a failed run out would bias the rest, and trying again could go on for ever.
+                if run.state is not State.SUCCEEDED:
+                    self.state = State.CANCELLED if run.state is State.CANCELLED else State.FAILED
+                    self.failed = side, run
+                    return None
+            self.rounds.append([runs[_key(number, side)] for side in range(self._sides)])
+            if number == 0 and unmatched(self.rounds, self._store, Terms(findings=self._terms.findings)):
+                self.state = State.FAILED  # Otherwise a mistyped --finding would pass every check.
+            elif is_settled(self.rounds, self._store, self._terms):
+                self.state = State.SUCCEEDED
+        return None
+
+
+class _CompareStudy(Study):
+    record: Comparison
+
+    def __init__(self, context: Context, entrants: list[Entrant], sides: list[Prepared], terms: Terms) -> None:
+        super().__init__(context)
+        self._entrants, self._sides, self._terms, self._workspace = entrants, sides, terms, context.workspace
+        self._hash = _folder_hash(sides, terms, context.policy.is_model)
+
+    def lock(self) -> AbstractContextManager[None]:
         taken = UsageError("comparison_running", "Another process is making this comparison.", "Let it finish.")
-        with locked(self._workspace.comparisons / ".locks" / key, instead_of_waiting=taken):
-            self._record = record = self._open(key, labels, fresh)
-            await asyncio.to_thread(self._freeze)
-            try:
-                state = await self._take_turns(deadline)
-            except TimeoutError:
-                return record
-            except LabError as error:
-                if not any(self._store.folder(one).exists() for side in record.sides for one in side.runs):
-                    shutil.rmtree(self._frozen(record).parent, ignore_errors=True)  # Nothing has begun.
-                    raise
-                error.hint = f"{error.hint.partition(' To carry on with the run')[0].rstrip('.')}. {RESUME_HINT}"
-                error.context = {"comparison": record.as_json()}
-                raise
-            await asyncio.to_thread(self._conclude, state)
-        return record
+        return locked(self._workspace.comparisons / ".locks" / self._hash, instead_of_waiting=taken)
 
-    def _key(self) -> str:
-        """Edited code or settings make a new one. Not every file does: a log beside a script changes all the time."""
-        sides = [
-            [
-                side.run.model_dump(mode="json", include=_IDENTITY),
-                [side.run.source.origin, side.run.source.sha256, side.run.placement.endpoint],
-                side.run.slurm and [side.run.slurm["gpu_type"], side.run.slurm["modules"]],
-                {name: file_digest(path) for name, path in side.files.items() if path.suffix in _CODE_AND_SETTINGS},
-            ]
-            for side in self._sides
-        ]
-        identity = [sides, self._terms.model_dump(), self._guard is not None]
-        return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:12]
+    async def load(self, fresh: bool) -> None:
+        self.record = record = await asyncio.to_thread(self._open, fresh)
+        self._turns = Turns(record.id, len(self._sides), self._terms, self.context.store)
+        for side, stored in enumerate(record.sides):
+            self.runs |= self.context.store.load_each(
+                {_key(number, side): run_id for number, run_id in enumerate(stored.runs)}
+            )
+        await asyncio.to_thread(self._freeze)
 
-    def _open(self, key: str, labels: list[str], fresh: bool) -> Comparison:
-        earlier = [read_stored(path, Comparison) for path in self._workspace.comparisons.glob(f"*-{key}/{RECORD}")]
+    async def next_trials(self) -> list[Trial]:
+        side = await asyncio.to_thread(self._turns.next_side, self.runs)
+        self.record.n = number = len(self._turns.rounds)
+        if side is None:
+            return []
+        turn = f"{number + 1} of {FIRST_LOOK if number < FIRST_LOOK else LAST_LOOK}"
+        turn = f"pair {turn}, {'AB'[side]}" if self._sides[1:] else f"process {turn}"
+        entrant, stored = self._entrants[side], self.record.sides[side]
+        return [Trial(_key(number, side), f"{turn}: {stored.label}", entrant.program, entrant.spec, (stored.host,))]
+
+    async def prepare(self, context: Context, trial: Trial, host: str) -> Prepared:
+        """Copy the side's first run, with a new id and this round's seed."""
+        number, side = map(int, trial.key.split("/"))
+        first = self._sides[side]
+        request = Slurm.model_validate(first.run.slurm) if first.run.slurm else None
+        survey = await context.on_host(first.profile, lambda channel: check.survey(channel, first.profile, request))
+        check.require_usable(survey, host, first.run.allow_busy, first.run.gpus)
+        prepared = with_seed(replace(first, survey=survey), ((first.run.seed or 0) + number) % 2**32)
+        run = prepared.run
+        run.created_at = datetime.now(UTC)
+        run.id = new_id(run.experiment, run.created_at)
+        run.dir = self._workspace.relative(context.store.folder(run.id))
+        # `run --repeat` is still `run`: its first process writes the note and MEMORY.md.
+        run.part_of = self.record.id if number or self._sides[1:] else None
+        return prepared
+
+    def save_member(self, key: str, run_id: str) -> None:
+        number, side = map(int, key.split("/"))
+        self.record.sides[side].runs[number : number + 1] = [run_id]
+        self.record.save(self._workspace)
+
+    def conclude(self) -> None:
+        record, rounds, state = self.record, self._turns.rounds, self._turns.state
+        if self._turns.failed:
+            side, run = self._turns.failed
+            reason = f" ({run.reason})" if run.reason else ""
+            record.warn("compare.run_failed", side=record.sides[side].label, state=run.state, reason=reason, run=run.id)
+        fill(record, rounds, self.context.store, state)
+        for stored, own in zip(record.sides, zip(*rounds, strict=True), strict=False):
+            if len(names := dict.fromkeys(run.device.name for run in own)) > 1:
+                record.warn("compare.several_devices", side=stored.label, devices=", ".join(names))
+        if count := sum(run.disturbed for runs in rounds for run in runs):
+            record.warn("compare.disturbed", count=count, total=len(rounds) * len(self._sides))
+        record.warnings += unmatched(rounds, self.context.store, self._terms)
+        if state is State.SUCCEEDED and record.n < FIRST_LOOK:
+            record.warn("compare.no_common_finding" if self._sides[1:] else "compare.no_race")
+        record.conclude(self._workspace, state)
+        shutil.rmtree(self._frozen(record), ignore_errors=True)
+
+    def _open(self, fresh: bool) -> Comparison:
+        """Return the unfinished comparison of these sides, or a new one."""
+        paths = self._workspace.comparisons.glob(f"*-{self._hash}/{RECORD}")
+        earlier, notice = [read_stored(path, Comparison) for path in paths], self.context.progress.notice
         for record in (record for record in earlier if record.state is State.RUNNING):
             if not fresh and (edited := self._edited(record)):
-                self._progress.notice(f"{', '.join(edited)} changed since comparison {record.id} began. Starting over.")
+                notice(f"{', '.join(edited)} changed since comparison {record.id} began. Starting over.")
             elif not fresh:
-                self._progress.notice(f"Going on with comparison {record.id}, and the files that it began with.")
+                notice(f"Resuming comparison {record.id}, with the files that it began with.")
                 return record
             record.state = State.CANCELLED
             record.save(self._workspace)
             shutil.rmtree(self._frozen(record), ignore_errors=True)
+        record = self._new_record()
+        if count := sum(
+            one.state is State.SUCCEEDED and one.n >= FIRST_LOOK and not self._edited(one) for one in earlier
+        ):
+            record.warn("compare.repeated", count=count)
+        return record
+
+    def _new_record(self) -> Comparison:
         now, runs = datetime.now(UTC), [side.run for side in self._sides]
         name = " vs ".join(dict.fromkeys(run.experiment.removeprefix("gpu_") for run in runs))
-        folder = self._workspace.comparisons / f"{new_id(name, now)[:-4]}-{key}"
-        record = Comparison(
+        folder = self._workspace.comparisons / f"{new_id(name, now)[:-4]}-{self._hash}"
+        two_hosts = len({run.host for run in runs}) > 1
+        return Comparison(
             id=folder.name,
             kind="fresh" if len(runs) == 2 else "repeat",
             sides=[
-                Side(label=label, host=run.host, device=run.device) for label, run in zip(labels, runs, strict=True)
+                Side(label=f"{one.label} on {run.host}" if two_hosts else one.label, host=run.host, device=run.device)
+                for one, run in zip(self._entrants, runs, strict=True)
             ],
             terms=self._terms.model_dump(),
-            by_model=self._guard is not None,
+            by_model=self.context.policy.is_model,
             lang=runs[0].lang,
             dir=self._workspace.relative(folder),
             created_at=now,
         )
-        if count := sum(one.state is State.SUCCEEDED and one.n >= FIRST_LOOK for one in earlier):
-            record.warn(
-                f"The same comparison was made {count} time(s) before. Picking among them breaks the 5% bound.",
-                f"同样的比较之前已做过 {count} 次；从中挑选结果会使 5% 的误报上限失效。",
-            )
-        return record
 
     def _edited(self, record: Comparison) -> list[str]:
-        """The files that its scripts name, and that are no longer as they were."""
-        names = set()
-        for run_id in (run_id for side in record.sides for run_id in side.runs[:1]):
-            with suppress(FileNotFoundError):
-                names |= set(changed_since(self._store.load(run_id), self._workspace))
+        names, store = set(), self.context.store
+        for stored, side in zip(record.sides, self._sides, strict=True):
+            with suppress(IndexError, FileNotFoundError):
+                names |= set(edited_files(store.load(stored.runs[0]), side.script, side.files, store))
         return sorted(names)
 
     def _frozen(self, record: Comparison) -> Path:
         return self._workspace.comparisons / record.id / "frozen"
 
     def _freeze(self) -> None:
-        """Every process gets the files as they were at the start, though the user may be editing meanwhile."""
+        """Give every process the files as they were at the start, since the user may be editing them meanwhile."""
         for number, side in enumerate(self._sides):
-            folder = self._frozen(self._record) / str(number)
-            for name, path in () if self._record.sides[number].runs else side.files.items():
+            folder = self._frozen(self.record) / str(number)
+            for name, path in () if self.record.sides[number].runs else side.files.items():
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copy(path, folder / name)
-            self._sides[number] = replace(side, files=dict(walk(folder)) or side.files)
+            self._sides[number] = replace(side, files=dict(list_files(folder)) or side.files)
 
-    async def _take_turns(self, deadline: float | None) -> State:
-        while not await asyncio.to_thread(is_settled, self._rounds, self._store, self._terms):
-            number = len(self._rounds)
-            # Seeded by the id, so that a comparison that goes on keeps the order that it had drawn.
-            order = random.Random(f"{self._record.id} {number}").sample(range(len(self._sides)), len(self._sides))
-            runs = {}
-            for side in order:
-                runs[side] = await self._one(side, number, deadline)
-                if runs[side].state is not State.SUCCEEDED:
-                    return self._stop_for(side, runs[side])
-            self._rounds.append([runs[side] for side in sorted(runs)])
-            self._record.n = count = len(self._rounds)
-            if count == 1 and unmatched(self._rounds, self._store, Terms(findings=self._terms.findings)):
-                return State.FAILED  # Or a mistyped key would pass every gate.
-        return State.SUCCEEDED
 
-    async def _one(self, side: int, number: int, deadline: float | None) -> Run:
-        ids, run, found = self._record.sides[side].runs, None, None
-        with suppress(IndexError, FileNotFoundError):
-            run = self._store.load(ids[number])
-        if run is None or not run.ended:
-            total = FIRST_LOOK if number < FIRST_LOOK else LAST_LOOK
-            turn = (
-                f"pair {number + 1} of {total}, {'AB'[side]}" if self._sides[1:] else f"process {number + 1} of {total}"
-            )
-            self._progress.step("run", f"{turn}: {self._record.sides[side].label}")
-        if run is None:
-            run, found = await self._store_next(side, number)
-        driver = RunHandle(self._pool, run, _Quiet(self._progress))
-        await (driver.start(found) if found else driver.refresh())
-        if not driver.run.ended:
-            async with asyncio.timeout_at(deadline):  # Only the waiting, so that even the shortest call gets on.
-                await driver.wait()
-        await driver.finish()
-        return driver.run
-
-    async def _store_next(self, side: int, number: int) -> tuple[Run, Survey]:
-        first, ids = self._sides[side], self._record.sides[side].runs
-        request = Slurm.model_validate(first.run.slurm) if first.run.slurm else None
-        found = await self._pool.use(first.profile, lambda channel: check.survey(channel, first.profile, request))
-        check.require_usable(found, first.profile.name, first.run.allow_busy, first.run.gpus)
-        prepared = with_seed(first, ((first.run.seed or 0) + number) % 2**32)
-        run = prepared.run
-        run.created_at = datetime.now(UTC)
-        run.id = new_id(run.experiment, run.created_at)
-        run.dir = self._workspace.relative(self._store.folder(run.id))
-        # `run --repeat` is still `run`: its first process writes the note and MEMORY.md.
-        run.part_of = self._record.id if number or self._sides[1:] else None
-        # The record first: a kill in between then leaves an id with no run, and never a run that it lacks.
-        ids[number : number + 1] = [run.id]
-        self._record.save(self._workspace)
-        if self._guard:
-            await admit(self._pool, prepared, self._guard)
-        else:
-            await asyncio.to_thread(prepared.store, self._workspace)
-        return run, found
-
-    def _stop_for(self, side: int, run: Run) -> State:
-        """Leaving a failed process out would bias the rest, and trying again could go on for ever."""
-        who, why = self._record.sides[side].label, f" ({run.reason})" if run.reason else ""
-        self._record.warn(
-            f"There is no verdict: a run of {who} ended as {run.state}{why}. See: gpu-experiment status {run.id}",
-            f"没有结论：{who} 的一次运行以 {run.state} 结束{why}。详见：gpu-experiment status {run.id}",
-        )
-        return State.CANCELLED if run.state is State.CANCELLED else State.FAILED
-
-    def _conclude(self, state: State) -> None:
-        record, runs = self._record, [run for runs in self._rounds for run in runs]
-        fill(record, self._rounds, self._store, state)
-        for side, own in zip(record.sides, zip(*self._rounds, strict=True), strict=False):
-            if len(names := dict.fromkeys(run.device.name for run in own)) > 1:
-                record.warn(f"{side.label} ran on {', '.join(names)}.", f"{side.label} 分别运行于 {'、'.join(names)}。")
-        if count := sum(run.disturbed for run in runs):
-            record.warn(f"{count} of {len(runs)} runs were disturbed.", f"{len(runs)} 次运行中有 {count} 次受到干扰。")
-        record.warnings += unmatched(self._rounds, self._store, self._terms)
-        if state is State.SUCCEEDED and record.n < FIRST_LOOK:
-            what = ("finding that both sides have", "双方共有的结果") if self._sides[1:] else ("race", "竞速")
-            record.warn(f"It stopped early: there is no {what[0]} to judge.", f"已提前结束：没有可判定的{what[1]}。")
-        record.conclude(self._workspace, state)
-        shutil.rmtree(self._frozen(record), ignore_errors=True)
+def _folder_hash(sides: list[Prepared], terms: Terms, by_model: bool) -> str:
+    """Identify a comparison by its settings and its code. An edit of any other input is found by `_edited`."""
+    described = [
+        [
+            side.run.model_dump(mode="json", include=_FOLDER_FIELDS),
+            [side.run.source.origin, side.run.source.sha256, side.run.placement.endpoint],
+            side.run.slurm and [side.run.slurm["gpu_type"], side.run.slurm["modules"]],
+            {name: file_digest(path) for name, path in side.files.items() if path.suffix in SUFFIXES},
+        ]
+        for side in sides
+    ]
+    return hashlib.sha256(json.dumps([described, terms.model_dump(), by_model], sort_keys=True).encode()).hexdigest()[
+        :12
+    ]

@@ -12,19 +12,7 @@ from agent.workflows.studies.sweep.grid import Grid
 from agent.workflows.studies.sweep.results import Objective, Ranked
 from gpuexp.signature import as_typed
 
-_FLAGS = {"timeout_s": "timeout", "stall_minutes": "stall", "metrics": "metric", "modules": "module"}
 SHARED = {"timeout_s", "allow_busy", "allow_crashes", "lang", "nodes", "gpu_type", "cpus", "memory", "time", "modules"}
-
-
-def _words(options: RunSpec) -> list[str]:
-    words = []
-    for field, value in options.model_dump(exclude_defaults=True, exclude={"arguments", "parameters"}).items():
-        flag = "--" + _FLAGS.get(field, field).replace("_", "-")
-        if isinstance(value, dict):
-            value = without_secrets([f"{name}={text}" for name, text in value.items()])
-        for one in value if isinstance(value, list) else [value]:
-            words += [flag] if one is True else [flag, line_without_secrets(str(one))]
-    return words + (["--", *without_secrets(options.arguments)] if options.arguments else [])
 
 
 def _as_one_value(value: object) -> str:
@@ -39,7 +27,7 @@ def repeat(grid: Grid, base: RunSpec, hosts: list[str], each_host: bool, best: s
     for name, values in grid.values.items():
         words += ["--set", f"{name}={','.join(map(_as_one_value, values))}"]
     words += ["--gpus", ",".join(map(str, grid.gpus))] * bool(grid.gpus)
-    return shlex.join(words + ["--each-host"] * each_host + (["--best", best] if best else []) + _words(base))
+    return shlex.join(words + ["--each-host"] * each_host + (["--best", best] if best else []) + base.command_line())
 
 
 def confirm(ranking: list[Ranked], by: Objective, typed: dict[str, Any]) -> str | None:
@@ -62,7 +50,7 @@ def confirm(ranking: list[Ranked], by: Objective, typed: dict[str, Any]) -> str 
         "data": [data.origin for data in run.data],
         "root": None if run.source.command and run.source.root == "." else run.source.root,
     }
-    return shlex.join(words + _words(RunSpec.model_validate(typed | shared)))
+    return shlex.join(words + RunSpec.model_validate(typed | shared).command_line())
 
 
 def _side(run: Run) -> str:

@@ -13,6 +13,7 @@ from agent.core.placeholders import without_secrets
 from agent.core.run import Stored
 from agent.core.settings import validate
 from agent.core.spec import RunSpec
+from agent.runs.prepare import check_spec
 from gpuexp.kinds import split_outside_brackets
 from gpuexp.signature import as_typed
 
@@ -91,7 +92,7 @@ class Grid:
         if not script.signature:
             self._check_placeholders()
         for point in self.points:
-            self.options(point).check_against(script)
+            check_spec(self.spec(point), script)
 
     def _checked(self, name: str, typed: dict[str, list[Any]]) -> list[Any]:
         """As the program gets them, so that 1 and 1.0 are one point where they are one value."""
@@ -126,7 +127,7 @@ class Grid:
                 hint = f"{suggest(name, stray)}Write {{{name}}} where its value goes."
                 raise UsageError("parameter", f"The command line has no {{{name}}}.", hint)
 
-    def options(self, point: Point) -> RunSpec:
+    def spec(self, point: Point) -> RunSpec:
         values, gpus = self.fixed | point.settings, point.gpus or next(iter(self.gpus), None)
         texts = {name: as_typed(value) for name, value in ({"gpus": gpus or 1} | values).items()}
 

@@ -33,16 +33,17 @@ MAX_COLUMNS, MAX_PLOTS = 5, 3
 def write_note(workspace: Workspace, record: Record) -> None:
     sweep = Sweep.of(record, RunStore(workspace))
     if not record.settled:  # Points that were queued before an edit may have come home only now.
-        inputs.drop(sweep, inputs.superseded(sweep, RunStore(workspace)))
+        for label in inputs.superseded(sweep.runs, RunStore(workspace)):
+            del sweep.runs[label], record.runs[label]
     with locked(workspace.notebook):
         note = _path(workspace, record)
         record.note = workspace.relative(note)
-        record.save(record.path(workspace))
+        record.save(workspace)
         if not note.exists():  # Claims the name, so that drawing needs no lock.
             write_block(note, "", after_new=OWN_SECTION[record.lang])
     Notebook(workspace).write([sheet(workspace, sweep)])
     record.settled = all(run.ended for run in sweep.runs.values())
-    record.save(record.path(workspace))
+    record.save(workspace)
 
 
 def renew(store: RunStore, runs: Iterable[Run], unless: Callable[[Sweep], bool] = lambda _: False) -> None:
@@ -63,7 +64,9 @@ def renew(store: RunStore, runs: Iterable[Run], unless: Callable[[Sweep], bool] 
 
 def settle(store: RunStore, runs: Iterable[Run]) -> None:
     """For a sweep that was detached or cut off, and whose last point something else has brought home."""
-    renew(store, runs, unless=lambda sweep: sweep.record.settled or not all(r.finished for r in sweep.runs.values()))
+    renew(
+        store, runs, unless=lambda sweep: sweep.record.settled or not all(r.is_published for r in sweep.runs.values())
+    )
 
 
 def _records(store: RunStore) -> Iterator[Path]:

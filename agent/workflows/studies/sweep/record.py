@@ -6,21 +6,23 @@ from pathlib import Path
 from typing import Any
 
 from agent.core.costs import total_cost
-from agent.core.errors import HostError, LabError, UsageError
-from agent.core.run import Run, State
+from agent.core.errors import LabError, UsageError
+from agent.core.files import write_atomically
+from agent.core.run import FORMAT, Run, State, Stored
 from agent.core.settings import Lang
 from agent.core.store import RunStore
 from agent.core.workspace import Workspace
-from agent.workflows.studies.runner import RESUME_HINT, Ledger
 from agent.workflows.studies.sweep import results
 from agent.workflows.studies.sweep.commands import confirm
 from agent.workflows.studies.sweep.grid import Point
 from agent.workflows.studies.sweep.results import Done, Gap, Objective, Ranked, Scaling
 
 
-class Record(Ledger):
+class Record(Stored):
     """With its runs, all that the note is made from. `runs` is by label, and keeps the points of earlier grids."""
 
+    format: int = FORMAT
+    runs: dict[str, str] = {}
     id: str
     experiment: str
     hosts: list[str]
@@ -36,6 +38,10 @@ class Record(Ledger):
     def path(self, workspace: Workspace) -> Path:
         return workspace.notebook / "sweeps" / self.id / "sweep.json"
 
+    def save(self, workspace: Workspace) -> None:
+        """The caller holds the lock of the record's folder."""
+        write_atomically(self.path(workspace), self.model_dump_json(indent=1) + "\n")
+
 
 @dataclass
 class Sweep:
@@ -47,8 +53,8 @@ class Sweep:
 
     @classmethod
     def of(cls, record: Record, store: RunStore) -> "Sweep":
-        found = {point.label: record.run_of(point.label, store) for point in record.points}
-        return cls(record, {label: run for label, run in found.items() if run})
+        labels = [point.label for point in record.points if point.label in record.runs]
+        return cls(record, store.load_each({label: record.runs[label] for label in labels}))
 
     @property
     def note(self) -> str | None:
@@ -130,16 +136,6 @@ class Sweep:
             "earlier": point.label in self.earlier,
             "error": error and error.as_json()["error"],
         }
-
-
-class SweepStopped(HostError):
-    """Points are left that no host can take or report on. `sweep` has what was done until then."""
-
-    def __init__(self, cause: HostError, sweep: Sweep) -> None:
-        super().__init__(
-            cause.kind, cause.message, f"{cause.hint.rstrip('.')}. The sweep is not finished. {RESUME_HINT}"
-        )
-        self.sweep, self.context = sweep, sweep.as_json()
 
 
 def already_running() -> UsageError:

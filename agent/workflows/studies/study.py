@@ -1,0 +1,159 @@
+"""What a study is: a strategy that proposes runs and says what they mean. `runner.py` does the running."""
+
+import hashlib
+import json
+from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from agent.core.errors import HostError, LabError
+from agent.core.run import Run, State
+from agent.core.spec import RunSpec
+from agent.runs.context import Context
+from agent.runs.prepare import Prepared, Program, prepare
+from agent.workflows.studies.inputs import Edits, Inputs
+
+RESUME_HINT = "Type the same command to resume."
+# A stored batch or sweep is found by a hash of these options, so the set can never change.
+FOLDER_OPTIONS = {"size", "seed", "parameters", "gpus", "torchrun", "nodes", "gpu_type", "env", "setup"}
+
+
+def folder_key(*identity: object) -> str:
+    return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:16]
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A run that a study wants."""
+
+    key: str  # Such as "gpu_benchmark" or "lr=0.1". The study's record maps it to a run.
+    title: str  # Its name in progress lines.
+    program: Program
+    spec: RunSpec
+    hosts: tuple[str, ...]  # It may run on any of these.
+    series: str | None = None  # The trials of one series stay on one host, if they can.
+
+
+class Study(ABC):
+    parallel: ClassVar[bool] = False  # Whether trials may run side by side.
+    shows_logs: ClassVar[bool] = False
+    # Whether the other trials continue when one cannot be run. If not, its error ends the call.
+    tolerant: ClassVar[bool] = False
+
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        self.runs: dict[str, Run] = {}  # By trial key. The runner keeps this and the next two current.
+        self.errors: dict[str, LabError] = {}  # Why a trial has no run, or its run no note.
+        self.stopped: HostError | None = None  # Why trials are left, if a host is the reason.
+
+    @abstractmethod
+    def lock(self) -> AbstractContextManager[None]:
+        """Keep other processes out of this study, or raise an error if one is in it."""
+
+    @abstractmethod
+    async def load(self, fresh: bool) -> None:
+        """Fill `runs` with the runs of earlier calls that still count."""
+
+    @abstractmethod
+    async def next_trials(self) -> list[Trial]:
+        """Return the trials to run now. One whose run is unfinished is resumed. An empty list ends the study."""
+
+    def hosts_of_series(self) -> dict[str, str]:
+        """Return the host on which each series has run so far."""
+        return {}
+
+    async def prepare(self, context: Context, trial: Trial, host: str) -> Prepared:
+        return await prepare(context, trial.program, host, trial.spec)
+
+    @abstractmethod
+    def save_member(self, key: str, run_id: str) -> None:
+        """Record which run stands for a trial, in this kind's own file."""
+
+    @abstractmethod
+    def conclude(self) -> None:
+        """Write what the runs add up to. This is called in a thread."""
+
+
+class Checklist(Study):
+    """A study whose trials are known from the start. Each call tries those that have not succeeded yet."""
+
+    tolerant = True
+
+    def __init__(self, context: Context, trials: list[Trial]) -> None:
+        super().__init__(context)
+        self.trials = trials
+        self.members: dict[str, str] = {}  # The id of each trial's latest run.
+        self.earlier: list[str] = []  # The trials that had succeeded before this call.
+        self._passes = 0
+
+    @abstractmethod
+    def stored_members(self) -> dict[str, str]: ...
+
+    @abstractmethod
+    async def edited_meanwhile(self) -> Edits:
+        """Return the trials whose inputs were edited after they started."""
+
+    def hosts_of_series(self) -> dict[str, str]:
+        return {t.series: self.runs[t.key].host for t in self.trials if t.series is not None and t.key in self.runs}
+
+    def load_members(self, fresh: bool = False) -> None:
+        self.members = self.stored_members()
+        self.runs |= self.context.store.load_each(
+            {trial.key: self.members[trial.key] for trial in self.trials if trial.key in self.members}
+        )
+        # An unfinished run is kept even so, or it would hold its GPU with nobody to collect it.
+        for key in list(self.members) if fresh else ():
+            if key not in self.runs or self.runs[key].ended:
+                self._drop(key)
+
+    async def load(self, fresh: bool) -> None:
+        self.load_members(fresh)
+        self._drop_edited(await self._edited(self.trials), again=True)
+        self.earlier = [key for key, run in self.runs.items() if succeeded(run)]
+        if self.earlier:
+            self.context.progress.heading(f"{len(self.earlier)} of {len(self.trials)} succeeded earlier")
+
+    async def next_trials(self) -> list[Trial]:
+        """After an edit there is a second pass, but no third, since a file may change all the time."""
+        self._passes += 1
+        if self._passes > 1:
+            edits, cancelled = await self.edited_meanwhile(), State.CANCELLED in (r.state for r in self.runs.values())
+            again = bool(edits) and self._passes == 2 and not self.stopped and not cancelled
+            self._drop_edited(edits, again)
+            if not again:
+                return []
+            self.errors.clear()
+        return [trial for trial in self.trials if not succeeded(self.runs.get(trial.key))]
+
+    async def _edited(self, trials: list[Trial]) -> Edits:
+        """Compare the trials that have succeeded with what a new run would be given."""
+        inputs = Inputs(self.context)
+        done = [trial for trial in trials if succeeded(self.runs.get(trial.key))]
+        edits = {one.key: await inputs.edited_since(self.runs[one.key], one.program, one.spec) for one in done}
+        return {key: names for key, names in edits.items() if names}
+
+    def _drop_edited(self, edits: Edits, again: bool) -> None:
+        for key in edits:
+            self._drop(key)
+        if names := sorted({name for own in edits.values() for name in own}):
+            listed = ", ".join(names if len(names) <= 10 else [*names[:10], "..."])
+            outcome = "they run again." if again else f"their results are left out. {RESUME_HINT}"
+            self.context.progress.notice(f"{listed} changed since {len(edits)} run(s) started, so {outcome}")
+
+    def _drop(self, key: str) -> None:
+        del self.members[key]
+        self.runs.pop(key, None)
+        self.earlier = [other for other in self.earlier if other != key]
+
+
+def succeeded(run: Run | None) -> bool:
+    return run is not None and run.state is State.SUCCEEDED and not run.retracted
+
+
+class StudyStopped(HostError):
+    """Trials are left that no host can take. `result` has what was done until then."""
+
+    def __init__(self, cause: HostError, result: Any) -> None:
+        super().__init__(cause.kind, cause.message, cause.advice)
+        self.result, self.context, self.resume_hint = result, result.as_json(), RESUME_HINT
