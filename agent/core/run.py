@@ -6,7 +6,7 @@ from datetime import datetime
 from enum import StrEnum
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from agent.core.messages import Message
 from agent.core.placeholders import names_in
@@ -63,11 +63,19 @@ class Skip(Stored):
     name: str
     reason: str
     reason_zh: str | None = None
+    code: str | None = None
+
+    @model_validator(mode="after")
+    def _add_code(self) -> Self:
+        """Format 1 allows a record without a code. These are the words that such records have."""
+        if self.code is None and "not a finite number" in self.reason:
+            self.code = "not_finite"
+        return self
 
     @property
     def not_finite(self) -> bool:
-        """Whether it is a finding that came out as NaN or infinite, in the kit's words or a reader's."""
-        return "not a finite number" in self.reason
+        """Whether it is a finding that came out as NaN or infinite."""
+        return self.code == "not_finite"
 
 
 class Advice(Stored):

@@ -13,6 +13,10 @@ from agent.core.settings import read_toml
 from agent.core.workspace import Workspace
 from agent.hosts.transports.passwords import learnt
 from agent.worker import secrets
+from agent.worker.outputs import MAX_SEARCHED_BYTES as MAX_SEARCHED_BYTES
+from agent.worker.secrets import as_printed as as_printed
+from agent.worker.secrets import find as find
+from agent.worker.secrets import hide as hide
 
 # Wider than `secrets.is_secret`, since a model's code loses little by lacking a variable.
 _HIDDEN_NAME = r"(?i)(^|_)(TOKEN|SECRET|PASS|KEY|APIKEY|CREDENTIALS?|AUTH|PAT)($|_)|PASSW(OR)?D|_PWD?$|SSHPASS"
