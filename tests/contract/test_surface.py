@@ -35,7 +35,7 @@ COMMANDS = """
     report last
     verify last
     run --group mine
-    sweep a.py --set x=1,2 --best score
+    sweep a.py --set x=1,2 --best score:max
     compare a.py a.py --finding score
     runs
     search score

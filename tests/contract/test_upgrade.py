@@ -50,7 +50,7 @@ def test_a_batch_resumes(user, interrupt):
 
 
 def test_a_sweep_resumes(user, interrupt):
-    command = "sweep", "a.py", "--set", "x=1,2,3", "--best", "score"
+    command = "sweep", "a.py", "--set", "x=1,2,3", "--best", "score:max"
     started = interrupt(*command, hold=2)
 
     sweep = user.json(*command)

@@ -57,21 +57,49 @@ def test_the_same_command_picks_up_the_run_in_flight(user, how):
     assert batch["earlier"] == ["a"] and user.starts() == ids(batch)[1:2] and len(user.json("runs")) == 3
 
 
-async def test_what_succeeded_runs_again_once_its_inputs_have_changed(user, service):
-    async def earlier():
-        return (await service.run_group("mine", data=["corpus"])).earlier
-
-    user.write("experiments/mine/a.py", "open('a.yaml')")
-    user.write("experiments/mine/a.yaml", "1")
-    user.write("experiments/mine/b.py", "")
+@pytest.mark.parametrize(
+    ("edited", "options", "still_standing"),
+    [
+        ("notes.md", {}, ["a", "b"]),
+        ("experiments/mine/a.py", {}, ["b"]),
+        ("experiments/mine/settings.yaml", {}, []),
+        ("corpus/text", {}, []),
+        ("notes.md", {"data": ["other:corpus"]}, []),
+        ("notes.md", {"metrics": {"loss": r"loss (\S+)"}}, []),
+    ],
+)
+async def test_what_succeeded_runs_again_once_its_inputs_have_changed(user, service, edited, options, still_standing):
+    for name in ("a.py", "b.py", "settings.yaml"):
+        user.write(f"experiments/mine/{name}", "1")
     user.write("experiments/mine/c.py", "1 / 0")
     user.write("corpus/text", "1")
-    await earlier()
+    user.write("other/text", "1")
+    await service.run_group("mine", data=["corpus"])
 
-    user.write("experiments/mine/a.yaml", "2")
-    assert await earlier() == ["b"]
-    user.write("corpus/text", "2")
-    assert await earlier() == []
+    user.write(edited, "2")
+
+    assert (await service.run_group("mine", **{"data": ["corpus"]} | options)).earlier == still_standing
+
+
+async def test_a_data_set_that_was_pushed_again_makes_a_batch_run_again(user, service):
+    user.write("experiments/mine/a.py", "")
+    user.write("experiments/mine/b.py", "1 / 0")
+    earlier = []
+    for text in "112":
+        user.write("elsewhere/text", text)
+        await service.push_data("elsewhere", name="corpus")
+        earlier.append((await service.run_group("mine", data=["corpus"])).earlier)
+
+    assert earlier == [[], ["a"], []]
+
+
+async def test_a_model_cannot_start_a_batch_that_it_was_not_asked_for(user, service):
+    user.write("experiments/mine/a.py", "")
+
+    with pytest.raises(LabError) as error:
+        await service.for_model(may_run=False).run_group("mine")
+
+    assert error.value.kind == "not_asked"
 
 
 async def test_another_seed_or_fresh_is_another_batch(user, service):
@@ -93,10 +121,13 @@ def test_a_batch_uses_one_login_and_stops_when_its_host_does(user, box):
     box.stop()
 
     stopped = user.finish(client, 3)
-    assert "not run" in stopped.stdout and "stopped at b. Type the same command" in stopped.stderr
+    assert "not run" in stopped.stdout
+    assert "The batch is not finished. Type the same command" in stopped.stderr
 
     box.start()
-    assert states(user.json("run", "--group", "mine", status=1)) == {"a": "succeeded", "b": "lost", "c": "succeeded"}
+    user.open_gate()
+    assert states(user.json("run", "--group", "mine")) == dict.fromkeys("abc", "succeeded")
+    assert [run["state"] for run in user.json("runs") if run["experiment"] == "b"] == ["succeeded", "lost"]
 
 
 @pytest.mark.slow

@@ -419,3 +419,14 @@ async def test_a_point_that_diverged_is_named_and_never_best(user, service):
     assert "`lr=9`: `val_loss` is NaN or infinite" in said
     assert hopeless.best is None and len(hopeless.gaps) == 2
     assert strict.failed == ["lr=9"] and "--allow-crashes" in sweep.confirm
+
+
+async def test_cancelling_each_run_of_a_detached_sweep_updates_its_note(user, service):
+    user.write("a.py", "import time; time.sleep(60)")
+    found = await service.sweep("a.py", parameters={"x": [1, 2]}, detach=True)
+
+    for run in reversed(found.runs.values()):
+        await service.cancel(run.id)
+
+    states = re.findall("running|queued|cancelled", user.read(found.note))
+    assert set(states) == {"cancelled"}

@@ -226,3 +226,10 @@ async def test_a_contradiction_names_the_module_that_changed(user, service):
         run = await service.run("job.py", arguments=["0"], env={"MORE": "0"})
 
     assert run.warnings[0].text.endswith("Files that it uses have changed: helper.py.")
+
+
+async def test_an_unknown_keyword_is_a_usage_error(service):
+    with pytest.raises(LabError) as error:
+        await service.verify("last", tolerance=5)
+
+    assert error.value.kind == "usage"

@@ -47,9 +47,9 @@ def mark_changes(judged: list[Judged], pairs: Sequence[tuple[Run, Run]], store: 
         if is_sure or moved or (entry.verdict == "unclear" and are_seeded(pairs)):
             names.append(key)
     names.sort(key=lambda key: not is_checksum(key))
-    listed = ", ".join(names[:NAMED]) + f" +{len(names) - NAMED}" * (len(names) > NAMED)
+    listed = ", ".join(names[:NAMED]) + (f" +{len(names) - NAMED}" if len(names) > NAMED else "")
     for entry in (entry for entry in judged if names and entry.verdict == "better"):
-        entry.explain(f"but the results differ: {listed}", f"但两边的结果不同：{listed}")
+        entry.explain("compare.results_differ", keys=listed)
     return sorted(rows.values(), key=lambda entry: (entry.verdict != "changed", not entry.is_other_checksum))
 
 
@@ -61,9 +61,9 @@ def _say_how(entry: Judged, off: list[tuple[Value, Value]], count: int) -> None:
     """In all their digits, since two values may look alike when rounded. Text from a file is never quoted."""
     a, b = off[0]
     if not isinstance(a, tuple):
-        entry.explain(f"{a} in A, {b} in B", f"A 为 {a}，B 为 {b}")
+        entry.explain("compare.both_values", a=a, b=b)
     if isinstance(a, tuple) or off != [off[0]] * count:
-        entry.explain(f"differs in {len(off)} of {count} pairs", f"{count} 对中有 {len(off)} 对不同")
+        entry.explain("compare.differs_in_pairs", count=len(off), total=count)
 
 
 def _differing(

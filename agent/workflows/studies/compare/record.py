@@ -5,7 +5,7 @@ import re
 from datetime import datetime
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from agent.core.costs import money
 from agent.core.files import write_atomically
@@ -23,6 +23,12 @@ from gpuexp.units import digits, quantity
 RECORD = "comparison.json"
 Verdict = Literal["better", "worse", "same", "unclear", "changed"]
 CHECKSUM = r"checksum|digest|hash|fingerprint|md5|sha\d+|crc\d*|校验和|校验值|哈希值?"
+# Format 1 allows a warning without a code. These are the words of those that `audit` adds and removes.
+_UNCODED = {
+    "It rests on a run that has been retracted.": "compare.retracted",
+    "It is stale: what it ran has changed since.": "compare.stale",
+    "A run that it rests on has been deleted, so its figures can no longer be checked.": "compare.deleted",
+}
 
 
 def is_checksum(key: str) -> bool:
@@ -73,9 +79,10 @@ class Judged(Stored):
     def regressed(self) -> bool:
         return self.verdict == "worse" or self.not_finite == ["B"] or self.is_other_checksum
 
-    def explain(self, en: str, zh: str) -> None:
-        self.reason = "; ".join(filter(None, [self.reason, en]))
-        self.reason_zh = "；".join(filter(None, [self.reason_zh, zh]))
+    def explain(self, code: str, **values: object) -> None:
+        said = message(code, **values)
+        self.reason = "; ".join(filter(None, [self.reason, said.en]))
+        self.reason_zh = "；".join(filter(None, [self.reason_zh, said.zh]))
 
     def cells_in(self, lang: str) -> list[str]:
         """A, B, B against A, and the interval, as people read them."""
@@ -85,7 +92,7 @@ class Judged(Stored):
         ]
         if self.difference is not None:
             size, *ends = (
-                None if value is None else "+" * (value > 0) + quantity(value, self.unit)
+                None if value is None else ("+" if value > 0 else "") + quantity(value, self.unit)
                 for value in (self.difference, self.difference_low, self.difference_high)
             )
         else:
@@ -130,6 +137,11 @@ class Comparison(Stored):
     note: str | None = None
     created_at: datetime
     format: int = FORMAT
+
+    @field_validator("warnings")
+    @classmethod
+    def _add_codes(cls, warnings: list[Remark]) -> list[Remark]:
+        return [Remark.of(message(code)) if (code := _UNCODED.get(one.text)) else one for one in warnings]
 
     def as_json(self) -> dict[str, Any]:
         return self.model_dump(mode="json")

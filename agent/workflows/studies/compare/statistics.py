@@ -8,6 +8,7 @@ from statistics import fmean
 from typing import Literal, TypeVar
 
 from agent.core.errors import suggest
+from agent.core.messages import message
 from agent.core.run import Finding, Remark, Run
 from agent.core.store import RunStore
 from agent.results.directions import Direction, direction
@@ -54,12 +55,9 @@ def unmatched(rounds: Sequence[Sequence[Run]], store: RunStore, terms: Terms) ->
     if not (rounds and (terms.findings or terms.better or terms.margins)):
         return []
     keys = [entry.key for entry in judge_rounds(rounds, store, Terms(), final=False)]
-    listed = ", ".join(keys[:20])
+    listed = ", ".join(keys[:20]) or "-"
     return [
-        Remark(
-            text=f"{flag} {wanted} matches no finite finding. {suggest(wanted, keys)}The findings: {listed or 'none'}.",
-            text_zh=f"{flag} {wanted} 没有匹配到任何数值有限的结果。现有结果：{listed or '无'}。",
-        )
+        Remark.of(message("compare.unmatched", flag=flag, wanted=wanted, suggestion=suggest(wanted, keys), keys=listed))
         for flag, named in {"--finding": terms.findings, "--better": terms.better, "--margin": terms.margins}.items()
         for wanted in named
         if not any(matches_any(key, [wanted]) for key in keys)
@@ -82,10 +80,9 @@ def judge_pairs(pairs: Sequence[tuple[Run, Run]], terms: Terms, final: bool) -> 
         both = [(x[key].value, y[key].value) for x, y in zip(a, b, strict=True) if key in x and key in y]
         if not both:
             entry.a, entry.b = (_mean([f.value for f in side]) if side else None for side in (ours, theirs))
-            where = "A" if ours else "B"
-            _cannot(entry, f"only {where} has it", f"只有 {where} 有这一项")
+            entry.explain("compare.one_side_only", side="A" if ours else "B")
         elif len(kinds := dict.fromkeys(f"{f.unit} {f.basis}".strip() for f in ours + theirs)) > 1:
-            _cannot(entry, f"its unit or basis differs: {', '.join(kinds)}", f"单位或依据不同：{'、'.join(kinds)}")
+            entry.explain("compare.other_unit", kinds=", ".join(kinds))
         else:
             if _is_exact(key, terms):
                 entry.n, (entry.a, entry.b) = len(both), next(((x, y) for x, y in both if x != y), both[0])
@@ -95,7 +92,8 @@ def judge_pairs(pairs: Sequence[tuple[Run, Run]], terms: Terms, final: bool) -> 
             _say_if_missing(entry, len(pairs))
         entry.not_finite = [side for side, keys in zip(_SIDES, not_finite, strict=True) if key in keys]
         if sides := entry.not_finite:
-            _cannot(entry, f"NaN or infinite in {' and '.join(sides)}", f"在 {' 和 '.join(sides)} 中为 NaN 或无穷大")
+            entry.reason = entry.reason_zh = None  # This explains any values that are missing.
+            entry.explain("compare.not_finite_in_both" if sides[1:] else "compare.not_finite", side=sides[0])
         judged.append(entry)
     if final:
         _give_verdicts(samples, len(pairs))
@@ -132,12 +130,12 @@ def _by_rival(races: Sequence[Race]) -> dict[str, tuple[float, bool]]:
     found, seen = {}, Counter[str]()
     for race in races:
         alike = Counter(race.names)
-        names = [name.strip("<>") + f"#{at}" * (alike[name] > 1) for at, name in enumerate(race.names, 1)]
+        names = [name.strip("<>") + (f"#{at}" if alike[name] > 1 else "") for at, name in enumerate(race.names, 1)]
         for name, d in zip(names[1:], race.d, strict=False):
-            key = f"{race.point}: " * bool(race.point) + f"{name} / {names[0]}"
+            key = f"{race.point}: {name} / {names[0]}" if race.point else f"{name} / {names[0]}"
             seen[key] += 1
             if d is not None:
-                found[key + f" (race {seen[key]})" * (seen[key] > 1)] = d, race.host_bound
+                found[f"{key} (race {seen[key]})" if seen[key] > 1 else key] = d, race.host_bound
     return found
 
 
@@ -183,27 +181,19 @@ def _give_verdicts(samples: Sequence[_Sample], count: int) -> None:
         elif found.change and entry.better:
             entry.verdict = "better" if found.change == entry.better else "worse"
         elif found.change and not sample.identical:
-            en, zh = found.change, {"higher": "更高", "lower": "更低"}[found.change]
-            _cannot(entry, f"surely {en}, but nothing says which way is better", f"确实{zh}，但未指明优劣方向")
+            entry.explain(f"compare.{found.change}")
 
 
 def _say_identical(entry: Judged, seeded: bool) -> None:
     if seeded:
-        entry.explain("identical at every seed", "各随机种子下结果完全相同")
-    elif entry.a == entry.b:
-        entry.explain("identical repeats", "各次重复完全相同")
+        entry.explain("compare.identical_at_every_seed")
     else:
-        en = "identical repeats, so the difference holds for this seed only"
-        entry.explain(en, "各次重复完全相同，因此这一差别仅对该随机种子成立")
+        entry.explain("compare.identical_repeats" if entry.a == entry.b else "compare.one_seed_only")
 
 
 def _say_if_missing(entry: Judged, count: int) -> None:
     if entry.n < count:
-        _cannot(entry, f"recorded in only {entry.n} of {count}", f"{count} 次中只有 {entry.n} 次记录了这一项")
-
-
-def _cannot(entry: Judged, en: str, zh: str) -> None:
-    entry.reason, entry.reason_zh = en, zh
+        entry.explain("compare.partly_recorded", count=entry.n, total=count)
 
 
 def _wanted(keys: list[str], terms: Terms) -> list[str]:

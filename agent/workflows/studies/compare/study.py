@@ -56,7 +56,7 @@ async def run_sides(
     return study.record
 
 
-def _key(number: int, side: int) -> str:
+def trial_key(number: int, side: int) -> str:
     return f"{number}/{side}"
 
 
@@ -75,7 +75,7 @@ class Turns:
             number = len(self.rounds)
             # The order is seeded, so that a resumed comparison keeps it.
             for side in random.Random(f"{self._seed} {number}").sample(range(self._sides), self._sides):
-                run = runs.get(_key(number, side))
+                run = runs.get(trial_key(number, side))
                 if run is None or not run.ended:
                     return side
                 # Leaving a failed run out would bias the rest, and trying again could go on for ever.
@@ -83,7 +83,7 @@ class Turns:
                     self.state = State.CANCELLED if run.state is State.CANCELLED else State.FAILED
                     self.failed = side, run
                     return None
-            self.rounds.append([runs[_key(number, side)] for side in range(self._sides)])
+            self.rounds.append([runs[trial_key(number, side)] for side in range(self._sides)])
             if number == 0 and unmatched(self.rounds, self._store, Terms(findings=self._terms.findings)):
                 self.state = State.FAILED  # Otherwise a mistyped --finding would pass every check.
             elif is_settled(self.rounds, self._store, self._terms):
@@ -108,7 +108,7 @@ class _CompareStudy(Study):
         self._turns = Turns(record.id, len(self._sides), self._terms, self.context.store)
         for side, stored in enumerate(record.sides):
             self.runs |= self.context.store.load_each(
-                {_key(number, side): run_id for number, run_id in enumerate(stored.runs)}
+                {trial_key(number, side): run_id for number, run_id in enumerate(stored.runs)}
             )
         await asyncio.to_thread(self._freeze)
 
@@ -120,7 +120,9 @@ class _CompareStudy(Study):
         turn = f"{number + 1} of {FIRST_LOOK if number < FIRST_LOOK else LAST_LOOK}"
         turn = f"pair {turn}, {'AB'[side]}" if self._sides[1:] else f"process {turn}"
         entrant, stored = self._entrants[side], self.record.sides[side]
-        return [Trial(_key(number, side), f"{turn}: {stored.label}", entrant.program, entrant.spec, (stored.host,))]
+        return [
+            Trial(trial_key(number, side), f"{turn}: {stored.label}", entrant.program, entrant.spec, (stored.host,))
+        ]
 
     async def prepare(self, context: Context, trial: Trial, host: str) -> Prepared:
         """Copy the side's first run, with a new id and this round's seed."""
@@ -163,7 +165,12 @@ class _CompareStudy(Study):
 
     def _open(self, fresh: bool) -> Comparison:
         """Return the unfinished comparison of these sides, or a new one."""
-        paths = self._workspace.comparisons.glob(f"*-{self._hash}/{RECORD}")
+        unfinished = [frozen.parent for frozen in self._workspace.comparisons.glob("*/frozen")]
+        folders = {
+            *self._workspace.comparisons.glob(f"*-{self._hash}"),
+            *filter(self._began_before_upgrade, unfinished),
+        }
+        paths = sorted(folder / RECORD for folder in folders if (folder / RECORD).exists())
         earlier, notice = [read_stored(path, Comparison) for path in paths], self.context.progress.notice
         for record in (record for record in earlier if record.state is State.RUNNING):
             if not fresh and (edited := self._edited(record)):
@@ -180,6 +187,15 @@ class _CompareStudy(Study):
         ):
             record.warn("compare.repeated", count=count)
         return record
+
+    def _began_before_upgrade(self, folder: Path) -> bool:
+        """The hash covers the kit, which an upgrade changes. So it is taken again with the kit that was frozen."""
+        sides = []
+        for number, side in enumerate(self._sides):
+            kit = {f"kit/{name}": path for name, path in list_files(folder / f"frozen/{number}/kit")}
+            own = {name: path for name, path in side.files.items() if not name.startswith("kit/")}
+            sides.append(replace(side, files=own | kit))
+        return folder.name.endswith(_folder_hash(sides, self._terms, self.context.policy.is_model))
 
     def _new_record(self) -> Comparison:
         now, runs = datetime.now(UTC), [side.run for side in self._sides]

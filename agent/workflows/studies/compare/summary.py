@@ -5,19 +5,13 @@ from contextlib import suppress
 
 from agent.core.costs import total_cost
 from agent.core.errors import UsageError
+from agent.core.messages import message
 from agent.core.run import Remark, Run, State
 from agent.core.store import RunStore, read_each, read_stored
 from agent.workflows.studies.compare.changes import mark_changes
 from agent.workflows.studies.compare.differences import differences
 from agent.workflows.studies.compare.record import RECORD, Comparison, Terms
 from agent.workflows.studies.compare.statistics import judge_rounds
-
-_RETRACTED = Remark(text="It rests on a run that has been retracted.", text_zh="它所依据的运行中有已被撤回的。")
-_STALE = Remark(text="It is stale: what it ran has changed since.", text_zh="它已过时：所运行的内容此后有改动。")
-_DELETED = Remark(
-    text="A run that it rests on has been deleted, so its figures can no longer be checked.",
-    text_zh="它所依据的运行中有已被删除的，因此其中的数字已无法核对。",
-)
 
 
 def fill(record: Comparison, rounds: Sequence[Sequence[Run]], store: RunStore, state: State) -> None:
@@ -41,9 +35,13 @@ def up_to_date(record: Comparison, runs: Sequence[Run]) -> list[Run]:
 
 
 def _caution(record: Comparison, runs: Sequence[Run], deleted: bool) -> None:
-    others = [warning for warning in record.warnings if warning not in (_RETRACTED, _STALE, _DELETED)]
-    retracted, stale = any(run.retracted for run in runs), any(run.stale for run in up_to_date(record, runs))
-    record.warnings = [_RETRACTED] * retracted + [_STALE] * stale + [_DELETED] * deleted + others
+    applies = {
+        "compare.retracted": any(run.retracted for run in runs),
+        "compare.stale": any(run.stale for run in up_to_date(record, runs)),
+        "compare.deleted": deleted,
+    }
+    others = [warning for warning in record.warnings if warning.code not in applies]
+    record.warnings = [Remark.of(message(code)) for code in applies if applies[code]] + others
 
 
 def first_process(store: RunStore, run: Run) -> str | None:
