@@ -16,10 +16,10 @@ run: install
 	$(BIN)/python -m agent run gpu_cuda_graph_deep --host local
 
 test: install
-	$(BIN)/python -m pytest -n 4 --dist loadgroup
+	$(BIN)/python -m pytest -n 4 --dist loadgroup --durations 15
 
 test-slow: install
-	$(BIN)/python -m pytest -m slow -n 3 --dist loadgroup
+	$(BIN)/python -m pytest -m slow -n 3 --dist loadgroup --durations 40
 
 # These two use the machine's own Python and torch, and install nothing into it.
 test-gpu:

@@ -2,6 +2,7 @@ import os
 import shutil
 import signal
 import tempfile
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -9,11 +10,12 @@ from hypothesis import settings
 
 from agent import Service
 from agent.core.placeholders import held
-from support import CORPUS, need
+from support import CHECKOUT, CORPUS, need
+from support.forks import ForkServer
 from support.gpus import FakeGpus
 from support.servers import running_cluster, running_engine
 from support.sshd import PASSWORD, Sshd
-from support.user import User
+from support.user import User, plain_environment
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=150, database=None)
 settings.load_profile("seeded")
@@ -23,6 +25,9 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 os.environ["OMP_NUM_THREADS"] = "1"
 # Each test has a new home, where matplotlib would scan all fonts again.
 os.environ.setdefault("MPLCONFIGDIR", str(Path(__file__).parents[1] / ".matplotlib_cache"))
+
+# Every command is typed in these, each into a new interpreter. A fork would hide a missing import or an import cycle.
+NEVER_FORKED = ("tests/contract/", "tests/packaging/", "tests/features/test_main_job.py")
 
 
 @pytest.fixture(autouse=True)
@@ -40,9 +45,17 @@ def public():
     shutil.rmtree(folder, ignore_errors=True)
 
 
+@pytest.fixture(scope="session")
+def product_forks():
+    with closing(ForkServer([CHECKOUT / "tests/support/preload.py"], plain_environment())) as server:
+        yield server
+
+
 @pytest.fixture
-def user(tmp_path, public):
-    user = User(tmp_path, public)
+def user(request, tmp_path, public, product_forks):
+    """GPU_EXPERIMENT_TEST_NO_FORKS=1 gives every command a new interpreter."""
+    is_new = request.node.nodeid.startswith(NEVER_FORKED) or os.environ.get("GPU_EXPERIMENT_TEST_NO_FORKS")
+    user = User(tmp_path, public, forks=None if is_new else product_forks)
     yield user
     user.close()
 

@@ -13,6 +13,9 @@ import textwrap
 import tomlkit
 
 from support import eventually
+from support.forks import Fork
+
+PROGRAM = (sys.executable, "-m", "agent")
 
 # Prints, then waits until the test opens the gate: no test depends on how fast the machine is.
 GATED = """
@@ -31,16 +34,22 @@ def _take_terminal():
     fcntl.ioctl(0, termios.TIOCSCTTY, 0)
 
 
+def plain_environment():
+    """This process's variables, less those that would steer the product."""
+    hidden = ("GPU_EXPERIMENT", "SSH_", "CUDA_", "ANTHROPIC_", "PYTHONPATH", "PYTHONDONTWRITEBYTECODE")
+    return {name: value for name, value in os.environ.items() if not name.startswith(hidden)}
+
+
 class User:
-    def __init__(self, root, shared):
+    """With `forks`, a `ForkServer`, commands are forked from it unless they ask for more than a fork can give."""
+
+    def __init__(self, root, shared, forks=None):
         self.root, self.home = root / "work", root / "home"
         self.shared = shared  # A folder that scripts can use on any test host.
         self.root.mkdir()
         self.home.mkdir()
-        hidden = ("GPU_EXPERIMENT", "SSH_", "CUDA_", "ANTHROPIC_", "PYTHONPATH", "PYTHONDONTWRITEBYTECODE")
-        self.env = {name: value for name, value in os.environ.items() if not name.startswith(hidden)}
-        self.env["HOME"] = str(self.home)
-        self.program = [sys.executable, "-m", "agent"]
+        self.env = plain_environment() | {"HOME": str(self.home)}
+        self.program, self.forks = list(PROGRAM), forks
         self.started = []
         self.profile("local", device="cpu")
 
@@ -62,8 +71,18 @@ class User:
     def start(self, *words, **options):
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         options = {"cwd": self.root, "env": self.env, "start_new_session": True, **pipes, **options}
-        self.started.append(subprocess.Popen([*self.program, *map(str, words)], **options))
-        return self.started[-1]
+        command = [*self.program, *map(str, words)]
+        if self._can_fork(options):
+            process = Fork(self.forks.address, command, **options)
+        else:
+            process = subprocess.Popen(command, **options)
+        self.started.append(process)
+        return process
+
+    def _can_fork(self, options):
+        if self.forks is None or tuple(self.program) != PROGRAM:
+            return False
+        return options.keys() <= Fork.OPTIONS and self.forks.suits(options["env"])
 
     def finish(self, process, status=0, timeout_s=240):
         stdout, stderr = (part.decode(errors="replace") for part in process.communicate(timeout=timeout_s))
@@ -103,7 +122,7 @@ class User:
         return shown.decode()
 
     def start_gated(self, *options, gate="gate", script=GATED):
-        """Detach a run that goes on until `open_gate`. Returns its id."""
+        """Detach a run that lasts until `open_gate`. Returns its id."""
         self.write("gated.py", script)
         return self.json("run", "gated.py", "--detach", *options, "--", self.shared / gate)["id"]
 
