@@ -18,6 +18,7 @@ from pydantic import (
     model_validator,
 )
 
+from agent.core.engine import engine_name
 from agent.core.errors import UsageError, suggest
 from agent.core.files import locked, write_atomically
 from agent.core.settings import Strict, edit_toml, load_settings, read_toml, validate
@@ -127,7 +128,7 @@ class Profile(Strict):
             return "this machine"
         if self.kind == "docker":
             # The image and the workdir decide which volume is seen, and where.
-            return f"{self.image} with {self.workdir} on {self.engine or os.environ.get('DOCKER_HOST') or 'Docker'}"
+            return f"{self.image} with {self.workdir} on {engine_name(self.engine)}"
         address = f"[{self.address}]" if ":" in str(self.address) else self.address
         return f"{self.user + '@' if self.user else ''}{address}{f':{self.port}' if self.port else ''}"
 

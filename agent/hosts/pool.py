@@ -6,34 +6,21 @@ import random
 import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 from agent.core.errors import HostError, LinkLost
 from agent.core.profile import Profile
 from agent.core.workspace import Workspace
 from agent.hosts.bootstrap import start_worker
 from agent.hosts.channel import Channel
-from agent.hosts.transports.base import Ask, Transport, TurnedAway
+from agent.hosts.transports.base import Ask, Transport
 from agent.hosts.transports.local import Local
-
-if TYPE_CHECKING:
-    from agent.hosts.transports.openssh import OpenSsh
-    from agent.hosts.transports.ssh import Ssh
+from agent.hosts.transports.ssh_errors import TurnedAway
 
 T = TypeVar("T")
 # A connection that keeps dying this young has a fault that retrying will not mend.
 SHORT_LIFE_S, MAX_SHORT_LIVES = 5, 6
 TURNED_AWAY_S = 5
-
-
-def ssh_transport(workspace: Workspace, profile: Profile, ask: Ask | None, typed: dict[str, str]) -> "Ssh | OpenSsh":
-    if profile.client == "openssh":
-        from agent.hosts.transports.openssh import OpenSsh
-
-        return OpenSsh(workspace, profile, interactive=ask is not None)
-    from agent.hosts.transports.ssh import Ssh
-
-    return Ssh(workspace, profile, ask, typed)
 
 
 class Pool:
@@ -75,7 +62,7 @@ class Pool:
 
     async def _channel(self, profile: Profile, notice: Callable[[str], None], again: bool) -> Channel:
         # An edited profile gets a new connection, and calls on the old one go on undisturbed.
-        key = repr(profile)
+        key = repr(profile) + profile.endpoint
         async with self._opening[key]:
             if key in self._open and not self._open[key][1].is_open:
                 await self._close(key)
@@ -106,14 +93,14 @@ class Pool:
         attempt = repr(profile), os.environ.get(profile.password_env or "")
         if attempt in self._refused:
             raise HostError("password", self._refused[attempt], "It is not tried again until the profile changes.")
-        ssh = ssh_transport(self.workspace, profile, ask, self.typed)
+        from agent.hosts.transports.ssh_client import log_in
+
         try:
-            await ssh.connect()
+            return await log_in(self.workspace, profile, ask, self.typed), {}
         except HostError as error:
             if error.kind == "password" and (attempt[1] or profile.password_command):
                 self._refused[attempt] = error.message
             raise
-        return ssh, {}
 
     async def _close(self, key: str) -> None:
         transport, channel = self._open.pop(key)

@@ -21,7 +21,7 @@ from gpuexp.units import quantity
 
 T = TypeVar("T")
 # The host gave these errors before any supervisor existed, so the run is known not to have started.
-_NEVER_STARTED = ("disk_full", "read_only", "supervisor", "rejected")
+_NEVER_STARTED = ("disk_full", "read_only", "locks", "supervisor", "rejected")
 
 
 class RunHandle:

@@ -13,7 +13,7 @@ from typing import Any
 
 from agent.core import placeholders
 from agent.core.catalog import Script
-from agent.core.errors import HostError
+from agent.core.errors import HostError, UsageError
 from agent.core.files import file_digest, list_files, write_atomically
 from agent.core.profile import Profile
 from agent.core.replies import Status, Survey, nonsense
@@ -49,6 +49,10 @@ def new_run(
     size = spec.size or ("quick" if found.device == "cpu" else "full")
     likely = min(found.gpus, key=lambda gpu: gpu.state != "free", default=None)
     device = device_of(found.device, likely, found.cpu)
+    if request and not request.gpus and spec.gpus is None and profile.device == "cuda" and directives is None:
+        message = f'Host {profile.name} has device = "cuda", but gpus = 0 in [slurm] would make this a CPU run.'
+        hint = "Set gpus = 1, with gres = false if the site refuses --gres. For a CPU run, add --gpus 0."
+        raise UsageError("slurm", message, hint)
     if request and found.cluster:
         request = slurm.resolve(request, found.cluster, profile.name, directives)
         device.name = (request.gpu_type or "GPU") if device.kind == "cuda" else device.name

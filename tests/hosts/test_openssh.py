@@ -10,7 +10,7 @@ import pytest
 
 from agent import LabError, Service
 from agent.hosts import channel
-from agent.hosts.transports import openssh
+from agent.hosts.transports import ssh_config
 from support import eventually, need
 from support.proxy import Proxy
 from support.sshd import OTP_CODE, PASSWORD, USER, free_port, keygen
@@ -40,16 +40,30 @@ def test_a_second_factor_is_typed_once(user, box, typed):
     assert box.log.count("Accepted") == 1 and PASSWORD not in shown
 
 
-def test_a_lost_login_is_not_asked_for_again_in_mid_run(user, box):
+@pytest.mark.slow
+@pytest.mark.parametrize("client", ["openssh", "asyncssh"])
+def test_a_question_in_the_servers_own_words_is_shown(user, box, client):
+    pam = "printf '%s required pam_stress.so\\n' auth account session > {0}; mount --bind {0} /etc/pam.d/sshd"
+    box.restart(prepare=pam.format(box.state / "pam"), **INTERACTIVE_ONLY)
+    user.profile("box", client=client, password_env=None)
+
+    user.converse("run", "hello.py", answers=[("STRESS Password:", PASSWORD)])
+
+
+@pytest.mark.parametrize("second_factor", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_lost_login_is_not_asked_for_again_in_mid_run(user, box, second_factor):
+    """A typed password is used again. A code cannot be."""
+    if second_factor:
+        need(list(Path("/usr/lib").glob("*/security/pam_oath.so")), "libpam-oath")
+        box.restart(one_time_code=True, **INTERACTIVE_ONLY)
     user.profile("box", password_env=None)
-    user.write(
-        "hello.py",
-        "import os, signal; print('cutting'); os.system('pkill -u $(id -u) sshd')\nimport time; time.sleep(600)",
-    )
+    user.write("hello.py", "import os, time; os.system('pkill -u $(id -u) sshd'); time.sleep(1)")
 
-    shown = user.converse("run", "hello.py", answers=[("password", PASSWORD)], status=3)
+    answers = [("Password for", PASSWORD)] + [("One-time", OTP_CODE)] * second_factor
+    shown = user.converse("run", "hello.py", answers=answers, status=3 * second_factor)
 
-    assert shown.count("password:") == 1 and "gpu-experiment wait" in shown
+    assert shown.count("Password for") == 1 and box.log.count("Accepted") == 2 - second_factor
+    assert ("gpu-experiment wait" in shown) == second_factor
 
 
 @pytest.mark.slow
@@ -123,7 +137,7 @@ async def test_a_master_that_died_before_the_command_is_replaced(own_master, ser
 
 @pytest.mark.slow
 async def test_slow_start_up_files_do_not_cost_the_users_master(user, box, own_master, service):
-    box.write(".bashrc", f"sleep {2 * openssh.CONNECT_TIMEOUT_S + 1}")
+    box.write(".bashrc", f"sleep {2 * ssh_config.CONNECT_TIMEOUT_S + 1}")
 
     assert (await service.run("hello.py")).state == "succeeded" and box.log.count("Accepted") == 1
 
