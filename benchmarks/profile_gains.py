@@ -1,4 +1,4 @@
-"""For each slow script: is the mended form's gain within the advice's bound, and what does each profile cost?
+"""For each slow script: is the fixed form's gain within the advice's bound, and what does each profile cost?
 
     python benchmarks/profile_gains.py [SCRIPT...]
 
@@ -29,7 +29,7 @@ Step = Callable[[bool], float]
 
 
 def _load(script: Path) -> Step:
-    """A function that times one step of the script, mended or not."""
+    """Return a function that times one step of the script, with or without its fix."""
     training: Any = __import__("training")
     losses: list[Callable[[], torch.Tensor]] = []
     training.train, training.STEPS = losses.append, 10 * ROUNDS
@@ -37,8 +37,8 @@ def _load(script: Path) -> Step:
     exec(compile(script.read_text(), script, "exec"), names)
     optimizer = torch.optim.SGD(training.model.parameters(), lr=0.0)
 
-    def step(mended: bool) -> float:
-        names["MENDED"], started = mended, time.perf_counter()
+    def step(fixed: bool) -> float:
+        names["MENDED"], started = fixed, time.perf_counter()
         training.step(optimizer, losses[0])
         return time.perf_counter() - started
 
@@ -53,19 +53,19 @@ def _two_steps(step: Step, recorder: Recorder) -> float:
 
 
 def _round(step: Step, trace: str) -> tuple[str, list[float]]:
-    slow, mended, recorder = step(False), step(True), TraceRecorder()
+    slow, fixed, recorder = step(False), step(True), TraceRecorder()
     traced = _two_steps(step, recorder)
-    mended += step(True)
+    fixed += step(True)
     slow += step(False)
     watched = _two_steps(step, ValueRecorder())
     recorder.save(trace)
     tip = analyze(Path(trace)).advice[0]
-    bound, gain = tip.max_speedup or float("inf"), slow / mended
+    bound, gain = tip.max_speedup or float("inf"), slow / fixed
     return tip.rule, [bound, gain, gain / bound, traced / slow, watched / slow]
 
 
 def _median(values: tuple[float, ...]) -> str:
-    """With its 95% interval, from the order of the values."""
+    """Format the median with its 95% interval, from the order of the values."""
     count, ordered = len(values), sorted(values)
     edge = max(k for k in range(count) if sum(comb(count, n) for n in range(k + 1)) <= 0.025 * 2**count)
     return f"{median(values):.2f} ({ordered[edge]:.2f}–{ordered[-1 - edge]:.2f})"

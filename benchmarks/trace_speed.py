@@ -37,7 +37,7 @@ def report(label: str, command: list[str]) -> None:
 
 
 def lengthen(source: str, target: str, megabytes: int) -> None:
-    """The trace again and again, each time later and with ids of its own."""
+    """Write the trace repeatedly, each copy later than the last and with ids of its own."""
     with gzip.open(source) as packed:
         recorded = json.load(packed)["traceEvents"]
     events = [event for event in recorded if event.get("ph") in ("X", "s", "f")]

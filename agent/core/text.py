@@ -1,5 +1,6 @@
 """Readable text from a log that may be huge, in any encoding, and full of progress bars."""
 
+import codecs
 import re
 from contextlib import suppress
 from pathlib import Path
@@ -7,36 +8,42 @@ from pathlib import Path
 WINDOW_BYTES = 256 * 2**10
 LINE_CHARS = 400
 END_NAME, END_BYTES = "log-end.txt", 4 * 2**20  # Kept beside a log that was over its limit.
+UTF16_BOMS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)  # PowerShell's `>` writes UTF-16.
+# Each common Chinese character is two high bytes in GBK, while an accent or a µ usually stands alone. 0xFF is binary.
+_NOT_WESTERN = re.compile(rb"[\x80-\xff]{2}|\xff")
 _ESCAPES = re.compile(r"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(\x07|\x1b\\)?)|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def decode(data: bytes) -> str:
-    for encoding in ("utf-8", "gbk"):
+    """Return the text of a log or a user's file, which may be UTF-8, UTF-16 with a BOM, GBK or Windows-1252."""
+    if data.startswith(UTF16_BOMS):
+        return data.decode("utf-16", errors="replace")
+    for encoding in ("utf-8-sig", "gbk" if _NOT_WESTERN.search(data) else "cp1252"):
         with suppress(UnicodeDecodeError):
             return data.decode(encoding)
-    return data.decode(errors="replace")
+    return data.decode("utf-8-sig", errors="replace")
 
 
 def printable(text: str) -> str:
-    """`text` without terminal escapes or control characters, other than tabs and line feeds."""
+    """Return `text` without terminal escapes or control characters, other than tabs and line feeds."""
     return _ESCAPES.sub("", text)
 
 
 def _as_shown(line: bytes) -> str:
-    """What a terminal would be left showing of one line."""
+    """Return one line as a terminal would finally show it."""
     text = printable(decode(line.rstrip(b"\r").rpartition(b"\r")[2])).rstrip()
     return text if len(text) <= LINE_CHARS else f"{text[: LINE_CHARS // 2]} … {text[-LINE_CHARS // 2 :]}"
 
 
 def shown_lines(window: bytes, lines: int) -> list[str]:
-    """The last lines of a log's end, which may begin inside a character."""
+    """Return the last lines of a log's end, which may begin inside a character."""
     if len(window) >= WINDOW_BYTES:
         window = window.lstrip(bytes(range(0x80, 0xC0)))
     return [_as_shown(line) for line in window.rstrip().split(b"\n")[-lines:]] if window.strip() else []
 
 
 def with_the_end(log: Path) -> Path:
-    """The file that has the run's last output."""
+    """Return the file that has the run's last output."""
     end = log.with_name(END_NAME)
     return end if log.name == "log.txt" and end.is_file() else log
 

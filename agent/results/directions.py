@@ -1,19 +1,12 @@
-"""Which way a finding is better. A plain script cannot say, but the last words of a key often do."""
+"""Guesses from a finding's key and unit which direction is better, and whether it depends on timing."""
 
 import re
 from typing import Literal
 
 from agent.core.run import Finding
+from gpuexp.units import meaning_of, mentions_timing
 
 Direction = Literal["higher", "lower"]
-# Only endings that leave no doubt: `_s` alone may be a time or a rate.
-_ENDINGS: dict[Direction, tuple[str, str]] = {
-    "higher": (
-        "acc|accuracy|throughput|speedup|[tg]flops|fps|qps|(tok|tokens|gb)[_/]s|per_(s|sec|second|ms|us)",
-        "准确率|吞吐量?",
-    ),
-    "lower": ("(time|latency|elapsed|duration)(_s)?|seconds|ms|us|ns|loss|error|perplexity|ppl", "损失|延迟|耗时"),
-}
 
 
 def direction(finding: Finding) -> Direction | None:
@@ -23,5 +16,17 @@ def direction(finding: Finding) -> Direction | None:
 
 
 def implied_by(key: str) -> Direction | None:
-    key = key.lower()
-    return next((way for way, (en, zh) in _ENDINGS.items() if re.search(f"((^|[^a-z])({en})|{zh})$", key)), None)
+    meaning = meaning_of(key)
+    return meaning.better if meaning else None
+
+
+def sounds_timed(finding: Finding) -> bool:
+    return mentions_timing(f"{finding.key}_{finding.unit}")
+
+
+def is_speed(finding: Finding) -> bool:
+    """Return whether the finding can be a time or a rate. A loss, an accuracy or a speed-up cannot."""
+    meaning = meaning_of(finding.key)
+    if meaning and meaning.better and (not meaning.is_timing or meaning.unit == "x"):
+        return False
+    return re.fullmatch(r"|[mu]?s(/.+)?|.+/s|TFLOPS", finding.unit) is not None

@@ -1,97 +1,12 @@
-"""Why a run did not succeed, and what to do about it."""
+"""Finds why a run did not succeed, and says what to do about it."""
 
 import re
 import signal
 
+from agent.core.messages import Message, message
 from agent.core.replies import Status
 from agent.core.run import Advice, Run, State
 
-_ACTIONS = {
-    "gate_failed": (
-        "The experiment computed a wrong result, so its figures do not count. Mend the code under test.",
-        "实验算出了错误的结果，因此数据无效。请修正被测代码。",
-    ),
-    "diverged": (
-        "The training diverged, so its figures do not count. Lower the learning rate, or find the first NaN with "
-        "--profile values. If NaN is an expected result, add --allow-crashes.",
-        "训练已发散，因此数据无效。请调低学习率，或用 --profile values 查找第一个 NaN。"
-        "若 NaN 是预期的结果，请加上 --allow-crashes。",
-    ),
-    "time_limit": (
-        "Raise --timeout (or --time on Slurm), or make the run smaller. From a checkpoint, `run --resume` goes on.",
-        "调大 --timeout（Slurm 上为 --time），或减小实验规模。若已保存检查点，可用 `run --resume` 继续。",
-    ),
-    "stalled": (
-        "It may have hung, or be waiting for input or data. Read the end of the log, or raise --stall.",
-        "程序可能已卡住，或在等待输入或数据。请查看日志末尾，或调大 --stall。",
-    ),
-    "build_failed": (
-        "Mend the source. More flags and files for nvcc go in --env NVCCFLAGS=...",
-        "请修正源码。nvcc 的其他参数和文件可写在 --env NVCCFLAGS=... 中。",
-    ),
-    "setup_failed": ("Read the end of the log, and mend --setup.", "请查看日志末尾，并修正 --setup。"),
-    "windows_line_endings": (
-        "A shell script beside the one that was named has CRLF line ends. Save it with LF, or run dos2unix on it.",
-        "所调用的某个 shell 脚本使用了 CRLF 换行。请改用 LF 保存，或用 dos2unix 转换。",
-    ),
-    "missing_program": (
-        "Put it on PATH with --setup. Hidden and git-ignored files are not sent, unless --command calls one as ./NAME.",
-        "请用 --setup 把它加入 PATH。隐藏文件和被 git 忽略的文件不会发送，除非 --command 以 ./NAME 的形式调用。",
-    ),
-    "lost": (
-        "What the run had written was kept. Check that the host is stable, and run it again.",
-        "已写出的内容均已保留。请确认主机稳定后重新运行。",
-    ),
-    "disk_full": (
-        "The host's disk is full. Free some space, or set `workdir` to a larger disk.",
-        "主机磁盘已满。请清理空间，或把 `workdir` 设到更大的磁盘上。",
-    ),
-    "killed_for_memory": (
-        "The host ran out of memory (RAM, not the GPU's). Load less at once, or on Slurm raise --memory.",
-        "主机内存（不是显存）耗尽。请减少一次加载的数据量，在 Slurm 上可调大 --memory。",
-    ),
-    "killed": (
-        "SIGKILL most often comes from the kernel when memory (RAM) runs out. Check dmesg, and load less at once.",
-        "SIGKILL 多半是内核在内存耗尽时发出的。请查看 dmesg，并减少一次加载的数据量。",
-    ),
-    "cuda_out_of_memory": (
-        "The GPU ran out of memory. Use a smaller batch, half precision or gradient checkpointing; "
-        "in an experiment, put each size in `with lab.point(...)`.",
-        "显存不足。请减小批大小、改用半精度或梯度检查点；在实验中可把每个规模放进 `with lab.point(...)`。",
-    ),
-    "tensorflow_out_of_memory": (
-        "The GPU ran out of memory. Use a smaller batch or mixed_float16, and turn on set_memory_growth.",
-        "显存不足。请减小批大小或使用 mixed_float16，并开启 set_memory_growth。",
-    ),
-    "bad_parameter": (
-        "Change it with --set; `gpu-experiment list NAME` shows the parameters.",
-        "请用 --set 修改；`gpu-experiment list NAME` 可查看全部参数。",
-    ),
-    "torch_cannot_use_device": (
-        "This torch cannot use the device. Run `gpu-experiment check`, and choose a matching build in `setup`.",
-        "此 torch 无法使用该设备。请运行 `gpu-experiment check`，并在 `setup` 中选择匹配的环境。",
-    ),
-    "missing_module": (
-        "Activate an environment that has it in the profile's `setup`. A module of your own must lie in the script's "
-        "folder or under --root, and is not sent if git ignores it; `run --dry-run` lists what is.",
-        "请在主机配置的 `setup` 中激活含该模块的环境。自己的模块须位于脚本目录或 --root 之下，"
-        "且被 git 忽略时不会发送；`run --dry-run` 可列出将发送的文件。",
-    ),
-    "missing_file": (
-        "The script runs in a copy of its folder, without credentials and hidden or git-ignored files. Name such a "
-        "file in its arguments, and give data with --data DIR.",
-        "脚本在其目录的副本中运行，不含凭据、隐藏文件和被 git 忽略的文件。"
-        "这类文件请在参数中指明，数据请用 --data DIR 提供。",
-    ),
-    "script_error": (
-        "Read the end of the log, mend the script and run it again.",
-        "请查看日志末尾，修正脚本后重新运行。",
-    ),
-    "ran_on_cpu": (
-        'Move the model and its inputs to the GPU with .to("cuda"); `gpu-experiment check` tests torch there.',
-        '请用 .to("cuda") 把模型和输入移到 GPU；`gpu-experiment check` 可查看 torch 能否使用 GPU。',
-    ),
-}
 _LOG_RULES = {
     "bad_parameter": r"^ParameterError: |Choose smaller sizes with --set",
     "tensorflow_out_of_memory": r"ResourceExhaustedError|OOM when allocating tensor",
@@ -112,16 +27,16 @@ _CRLF = (
 )
 
 
-def advise(rule: str, evidence: str) -> Advice:
-    action, action_zh = _ACTIONS[rule]
-    return Advice(rule=rule, evidence=evidence, action=action, action_zh=action_zh)
+def advise(rule: str, evidence: str, action: Message | None = None) -> Advice:
+    action = action or message(f"failures.{rule}")
+    return Advice(rule=rule, evidence=evidence, action=action.en, action_zh=action.zh)
 
 
 def divergence(run: Run, log_tail: list[str]) -> Advice | None:
-    """A loss whose last value, in the results or else in the log, is NaN or infinite."""
+    """Return advice if a loss ended as NaN or infinite, in the results or else in the log."""
     keys = [finding.key for finding in run.findings]
     for name in (skip.name for skip in run.skipped if skip.not_finite and _LOSS.search(skip.name)):
-        # In a list, as of epochs, only the last item is how the training ended.
+        # In a list, such as one loss for each epoch, only the last item shows how the training ended.
         later = re.sub(r"(?<![^.])\d+(?![^.])", lambda index: str(int(index[0]) + 1), name)
         if later not in keys:
             return advise("diverged", f"{name} ended as NaN or infinite")
@@ -129,19 +44,14 @@ def divergence(run: Run, log_tail: list[str]) -> Advice | None:
     printed = {name: value for line in lines for name, value in _PRINTED_LOSS.findall(line) if _LOSS.search(name)}
     for name, value in printed.items():
         if value.isalpha():
-            return advise("diverged", f"the log's last {name} is {value}")
+            return advise("diverged", f"the last {name} in the log is {value}")
     return None
 
 
 def diagnose(run: Run, status: Status, log_tail: list[str]) -> Advice | None:
-    """The one cause of a bad end. A run that succeeded or was cancelled has none."""
+    """Return the main cause of a failure. A run that succeeded or was cancelled has none."""
     if run.state is State.INVALID:
-        failed = [f"{gate.name} ({gate.detail})" if gate.detail else gate.name for gate in run.gates if not gate.passed]
-        advice = advise("gate_failed", f"{len(failed)} of {len(run.gates)} gates failed: {'; '.join(failed[:3])}")
-        if changed := ", ".join(run.overrides):  # Too few steps fail a gate as surely as wrong code does.
-            advice.action = f"Its figures do not count. Try the default {changed}; if it still fails, mend the code."
-            advice.action_zh = f"数据无效。请先让 {changed} 取默认值再试；若仍失败，请修正被测代码。"
-        return advice
+        return _failed_gates(run)
     if run.state is State.TIMED_OUT and status.stalled:
         return advise("stalled", f"it neither printed nor used its GPU for {run.stall_minutes or 0:g} min")
     if run.state is State.TIMED_OUT:
@@ -150,27 +60,40 @@ def diagnose(run: Run, status: Status, log_tail: list[str]) -> Advice | None:
         return advise("lost", status.reason or "")
     if run.state is State.FAILED and status.oom_killed:
         return advise("killed_for_memory", status.reason or "the kernel killed it for using too much memory")
-    if run.state is not State.FAILED or status.exit_code is None:
-        return None
-    for crash in (crash for crash in status.crashes if not crash.caught):
-        rule = next((rule for rule, pattern in _LOG_RULES.items() if re.search(pattern, crash.what)), "script_error")
-        advice = advise(rule, f"{crash.program} crashed, though the script exited with 0: {crash.what}")
-        advice.action += " If you expect crashes, add --allow-crashes."
-        advice.action_zh = f"{advice.action_zh}若崩溃在预期之内，请加上 --allow-crashes。"
-        return advice
+    if run.state is State.FAILED and status.exit_code is not None:
+        return _failed_script(status, log_tail)
+    return None
+
+
+def _failed_gates(run: Run) -> Advice:
+    failed = [f"{gate.name} ({gate.detail})" if gate.detail else gate.name for gate in run.gates if not gate.passed]
+    evidence = f"{len(failed)} of {len(run.gates)} gates failed: {'; '.join(failed[:3])}"
+    if run.overrides:  # Too few steps can fail a gate even when the code is right.
+        return advise("gate_failed", evidence, message("failures.try_defaults", names=", ".join(run.overrides)))
+    return advise("gate_failed", evidence)
+
+
+def _matching_rule(line: str) -> str | None:
+    return next((rule for rule, pattern in _LOG_RULES.items() if re.search(pattern, line)), None)
+
+
+def _failed_script(status: Status, log_tail: list[str]) -> Advice:
+    if crash := next((crash for crash in status.crashes if not crash.caught), None):
+        cause = _matching_rule(crash.what) or "script_error"
+        action = message("failures.hidden_crash", action=message(f"failures.{cause}"))
+        return advise(cause, f"{crash.program} crashed, though the script exited with 0: {crash.what}", action)
     if status.disk_full and status.exit_code == 0:
         return advise("disk_full", "no space was left in the workdir, so the log and files may be cut short")
     if status.exit_code == 128 + signal.SIGKILL:
         return advise("killed", "it was killed by SIGKILL")
-    for line in (line for line in log_tail if re.search(_CRLF, line)):
-        return advise("windows_line_endings", line)
+    if crlf := next((line for line in log_tail if re.search(_CRLF, line)), None):
+        return advise("windows_line_endings", crlf)
     if status.exit_code == 127 and log_tail:  # The shell's status for a program that is not there.
         return advise("missing_program", log_tail[-1])
-    # From the end: the exception that ended the script outranks one that it recovered from.
+    # Search from the end: the exception that ended the script matters more than one that it recovered from.
     for line in (re.sub(r"^(\[rank ?\d+\]:? )+", "", line) for line in reversed(log_tail)):
-        for rule, pattern in _LOG_RULES.items():
-            if re.search(pattern, line):
-                return advise(rule, line)
+        if rule := _matching_rule(line):
+            return advise(rule, line)
         if re.match(r"[\w.]*(Error|Exception)\b", line):
             return advise("script_error", line)
     if status.disk_full:

@@ -1,10 +1,11 @@
-"""`run --profile`: the profiler's place in the command line, and what it says once the run has ended."""
+"""`run --profile`: puts the profiler in the command line, and analyses its files once the run has ended."""
 
 import functools
 import shlex
 from pathlib import Path
 
 from agent.core.errors import UsageError
+from agent.core.messages import message
 from agent.core.run import Advice, Remark, Run, State
 from agent.core.settings import settings_of_run
 from agent.core.text import tail
@@ -33,14 +34,14 @@ _REPORT = "REPORT_PATH"
 
 
 def capture_words(run: Run) -> list[str]:
-    """What goes between Python and the script."""
+    """Return the words that go between Python and the script."""
     if run.profile not in ("torch", "values"):
         return []
     return [f"../{OWN}/kit/gpuexp/capture.py", "--mode", run.profile, "--out", f"../{FOLDER}", "--"]
 
 
 def under_nsight(run: Run, start: str) -> str:
-    """`start` is the bash that ends by executing the program, whose words are its arguments."""
+    """Wrap `start`, the bash that executes the program given as its arguments, in nsys or ncu if the run asks."""
     if run.profile != "nsys" and run.profile != "ncu":
         return start
 
@@ -54,13 +55,13 @@ def under_nsight(run: Run, start: str) -> str:
     return _NSIGHT.format(tool=run.profile, folder=FOLDER, run=line(command), exports="\n".join(exports))
 
 
-@functools.lru_cache(maxsize=2)  # The run's end and its note both ask.
+@functools.lru_cache(maxsize=2)  # It is needed when the run ends, and again for its note.
 def _analysed(path: Path, modified_ns: int, limits: Limits) -> Analysis:
     return analyze(path, limits)
 
 
 def analyses(run: Run, folder: Path) -> tuple[list[Analysis], list[str]]:
-    """Of the first rank's files; and why any could not be read."""
+    """Analyse the first rank's files. Also return why any of them could not be read."""
     read, problems, settings = [], [], settings_of_run(folder)
     limits = Limits(settings.max_trace_mib, settings.max_trace_events)
     for pattern in _READ.get(run.profile or "", ()):
@@ -73,27 +74,22 @@ def analyses(run: Run, folder: Path) -> tuple[list[Analysis], list[str]]:
 
 
 def conclude_profile(run: Run, folder: Path) -> None:
-    text = "This ran under a profiler, so its timings are no benchmark and stay out of MEMORY.md."
-    run.warnings.insert(
-        0, Remark(text=text, text_zh="本次运行开启了性能分析器，其计时不能当作基准数据，也不会写入 MEMORY.md。")
-    )
+    """Add the profile's advice to the run, or say why there is none."""
+    run.warnings.insert(0, Remark.of(message("profiling.not_a_benchmark")))
     read, problems = analyses(run, folder)
     run.advice += [tip.as_advice() for analysis in read for tip in analysis.advice]
     if read and not any(analysis.advice for analysis in read):
-        run.conclusions.append(
-            Remark(text="No rule found anything to change.", text_zh="各项规则均未发现需要修改之处。")
-        )
-    said = "\n".join(tail(folder / "log.txt", 200))
-    refusal = commands.explain_refusal(run.profile, said) if run.profile == "nsys" or run.profile == "ncu" else None
-    if refusal and not read:
+        run.conclusions.append(Remark.of(message("profiling.no_advice")))
+    error = None
+    if not read and (run.profile == "nsys" or run.profile == "ncu"):
+        error = commands.explain_error(run.profile, "\n".join(tail(folder / "log.txt", 200)))
+    if error:
         run.reason = f"{run.profile} made no profile"
-        run.advice = [Advice(rule="profiler_refused", evidence=run.reason, action=refusal.en, action_zh=refusal.zh)]
+        run.advice = [Advice(rule="profiler_refused", evidence=run.reason, action=error.en, action_zh=error.zh)]
         run.state = State.FAILED if run.state is State.SUCCEEDED else run.state
-    elif any(f"/{FOLDER}/" in left.path for left in run.unfetched) and not read:
-        text = f"The profile is over the fetch limit. Get it with `fetch {run.id[-8:]} {FOLDER}`, and `analyze` it."
-        run.warnings.append(
-            Remark(text=text, text_zh=f"性能数据超过了取回上限。请先 `fetch {run.id[-8:]} {FOLDER}`，再用 `analyze`。")
-        )
-    elif problems or not read:
-        text = " ".join(problems) or "No profile was written; the end of the log says why."
-        run.warnings.append(Remark(text=text, text_zh=None if problems else "没有生成性能数据，原因见日志末尾。"))
+    elif not read and any(f"/{FOLDER}/" in left.path for left in run.unfetched):
+        run.warnings.append(Remark.of(message("profiling.not_fetched", run=run.id[-8:], folder=FOLDER)))
+    elif problems:
+        run.warnings.append(Remark.of(message("profiling.unreadable", problems=" ".join(problems))))
+    elif not read:
+        run.warnings.append(Remark.of(message("profiling.not_written")))

@@ -1,7 +1,6 @@
-"""Reads the records that the kit wrote. A line that is cut off or malformed costs only itself."""
+"""Reads the records that the kit wrote. A line that is cut off or malformed is skipped."""
 
 import json
-import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -15,9 +14,10 @@ from agent.worker.frames import most_values
 
 MAX_LINE_BYTES = 4 * 2**20
 LINES_PER_MIB = 250_000  # How far the file is searched for findings and gates, once the rows are over their limit.
-VALUE_BYTES = 12  # The least that a value counts as, however briefly it is written.
-_KINDS = "row|timing|race|finding|gate|skip|conclusion|explanation|warning|table|plot|environment|observation"
-_KIND = re.compile(rf'.{{0,40}}"type": ?"({_KINDS})"'.encode())
+VALUE_BYTES = 12  # A value counts as at least this much, since a short one still takes memory.
+_BULK_KINDS = {"row", "race", "observation"}
+_REMARK_KINDS = ("conclusion", "explanation", "warning")
+_KINDS = {*_BULK_KINDS, *_REMARK_KINDS, "timing", "finding", "gate", "skip", "table", "plot", "environment"}
 
 
 class Cell(Stored):
@@ -64,9 +64,7 @@ class Records:
     findings: list[Finding] = field(default_factory=list)
     gates: list[Gate] = field(default_factory=list)
     skipped: list[Skip] = field(default_factory=list)
-    remarks: dict[str, list[Remark]] = field(
-        default_factory=lambda: {"conclusion": [], "explanation": [], "warning": []}
-    )
+    remarks: dict[str, list[Remark]] = field(default_factory=lambda: {kind: [] for kind in _REMARK_KINDS})
     tables: dict[str, Table] = field(default_factory=dict)
     environment: dict[str, Any] = field(default_factory=dict)
     observations: list[Observation] = field(default_factory=list)
@@ -106,36 +104,31 @@ class Records:
 
 
 def read_records(folder: Path) -> Records:
-    """Each kind has its own room, and so have failed gates, so that rows never crowd out a result."""
+    """Read `records.jsonl`. Each type of record has its own limit, so rows cannot crowd out a finding or a gate."""
     mib = settings_of_run(folder).max_records_mib
-    records, used = Records(), Counter[str]()
+    records, used = Records(), Counter[tuple[str, bool]]()
     for number, line in enumerate(_lines(folder / "records.jsonl")):
         if number == mib * LINES_PER_MIB:
             records.left_out += 1
             break
-        kind = room = match[1].decode() if (match := _KIND.match(line)) else ""
-        if kind == "environment" and b'"torch":' in line:
-            records, used = Records(), Counter()  # Every start writes this first, and only a job's last attempt counts.
-        if kind == "gate" and re.search(rb'"passed": ?false', line):
-            room = "failed gate"
-        limit = mib * 2**20 // (1 if kind in ("row", "race", "observation") else 16)
-        if used[room] <= limit:
-            used[room] += max(len(line), VALUE_BYTES * most_values(line))
-        if used[room] > limit:
-            records.left_out += 1
-            continue
         try:
-            record = well_formed(json.loads(line), most_items=None)
-            if kind and record["type"] != kind:
-                raise ValueError("two types")
-            records.add(record)
+            record = json.loads(line)
+            kind = record["type"] if record["type"] in _KINDS else ""
+            if kind == "environment" and "torch" in record["facts"]:  # Each attempt of a job starts with this.
+                records, used = Records(), Counter()
+            group = kind, kind == "gate" and record.get("passed") is False  # Failed gates have a limit of their own.
+            used[group] += max(len(line), VALUE_BYTES * most_values(line))
+            if used[group] > mib * 2**20 // (1 if kind in _BULK_KINDS else 16):
+                records.left_out += 1
+            else:
+                records.add(well_formed(record, most_items=None))
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
             records.unreadable += 1
     return records
 
 
 def _lines(path: Path) -> Iterator[bytes]:
-    """A line that is too long comes in pieces, none of which is JSON."""
+    """Yield the lines. A line that is too long comes in pieces, which then count as unreadable."""
     if path.is_file():
         with path.open("rb") as file:
             while line := file.readline(MAX_LINE_BYTES):

@@ -10,19 +10,21 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from agent.core.messages import Message, message
 from agent.core.replies import well_formed
 
 MAX_BYTES, MAX_LINE_BYTES = 64 * 2**20, 2**16
 TAIL_BYTES = 2**16
 MAX_GPUS, MAX_COLUMNS, MAX_CHANGES = 64, 32, 20_000  # Of a node.
-LEAST_ROW_BYTES = 32  # What a row counts as, however briefly it is written.
+LEAST_ROW_BYTES = 32  # A row counts as at least this much, since a short one still takes memory.
 # NVML's reasons for a lowered clock that are faults under load. Idling and the software power cap are normal.
-FAULT_BITS = {
-    0x8: ("hardware slowdown", "硬件降频"),
-    0x20: ("software thermal slowdown", "软件过热降频"),
-    0x40: ("hardware thermal slowdown", "硬件过热降频"),
-    0x80: ("power brake", "电源制动"),
+THROTTLE_REASONS = {
+    0x8: message("throttle.hardware"),
+    0x20: message("throttle.software_thermal"),
+    0x40: message("throttle.hardware_thermal"),
+    0x80: message("throttle.power_brake"),
 }
+FAULT_BITS = {bit: (reason.en, reason.zh) for bit, reason in THROTTLE_REASONS.items()}
 THERMAL_BITS, POWER_CAP_BIT = 0x60, 0x4
 
 
@@ -37,7 +39,7 @@ class Part:
     changes: list[dict[str, Any]] = field(default_factory=list)
 
     def rows(self, key: str, start_s: float = 0, end_s: float = math.inf) -> Iterator[tuple[float, float, float]]:
-        """The time, span and value of each known reading."""
+        """Yield the time, span and value of each known reading."""
         every = zip(self.times, self.spans, self.columns.get(key, ()), strict=False)
         return (row for row in every if start_s <= row[0] <= end_s and not math.isnan(row[2]))
 
@@ -59,7 +61,7 @@ class Part:
         return None if not column or math.isnan(column[-1]) else column[-1]
 
     def history(self, key: str) -> list[tuple[float, Any]]:
-        """The values that a seldom changing number or flag has had, with when each was first seen."""
+        """Return each value of a rarely changing reading, after the time when it was first seen."""
         return [(change["at_s"], change[key]) for change in self.changes if _is_number(change.get(key))]
 
     def fact(self, key: str) -> Any:
@@ -68,9 +70,12 @@ class Part:
     def throttled_s(self, bits: int, start_s: float = 0, end_s: float = math.inf) -> float:
         return sum(span for _, span, mask in self.rows("throttle", start_s, end_s) if int(mask) & bits)
 
-    def faults(self, start_s: float = 0, end_s: float = math.inf) -> list[tuple[str, str]]:
+    def throttle_reasons(self, start_s: float = 0, end_s: float = math.inf) -> list[Message]:
         masks = set(map(int, self.values("throttle", start_s, end_s)))
-        return [names for bit, names in FAULT_BITS.items() if any(mask & bit for mask in masks)]
+        return [reason for bit, reason in THROTTLE_REASONS.items() if any(mask & bit for mask in masks)]
+
+    def faults(self) -> list[tuple[str, str]]:
+        return [(reason.en, reason.zh) for reason in self.throttle_reasons()]
 
 
 class Node(Part):
@@ -110,7 +115,7 @@ def _is_number(value: object) -> bool:
 
 
 def read_telemetry(folder: Path, only_latest: bool = False) -> list[Node]:
-    """Each node's last attempt, in the order of the job's nodes."""
+    """Return each node's last attempt, in the order of the job's nodes."""
     paths = [path for path in folder.glob("telemetry/*.jsonl") if re.fullmatch(r"[0-9]{1,4}", path.stem)]
     nodes = (_read(path, MAX_BYTES // len(paths), only_latest) for path in sorted(paths, key=lambda p: int(p.stem)))
     return [node for node in nodes if node is not None and node.times]

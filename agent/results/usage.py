@@ -4,10 +4,12 @@ import re
 from pathlib import Path
 from typing import Any
 
+from agent.core.messages import message
 from agent.core.run import Advice, Run, State
-from agent.core.text import tail
+from agent.core.text import decode, tail
 from agent.results.analysis.report import Tip
 from agent.results.analysis.usage import GpuUsage, JobUsage, NodeUsage, advise_job
+from agent.results.numbers import slurm_seconds
 from agent.results.telemetry import POWER_CAP_BIT, Node, Part
 
 MIB = 2**20
@@ -17,7 +19,7 @@ _DRIVER_MISMATCH = (
 
 
 def steady_from(node: Node) -> float:
-    """Start-up ends when a GPU first works, if that is in the first half."""
+    """Return when start-up ended: when a GPU first worked, if that was in the first half of the run."""
     firsts = (next((at for at, _, pct in gpu.rows("utilization_pct") if pct), node.elapsed_s) for gpu in node.gpus)
     first = min(firsts, default=0)
     return first if first <= node.elapsed_s / 2 else 0
@@ -28,7 +30,7 @@ def _rounded(value: float | None, digits: int = 1) -> float | None:
 
 
 def summarise(node: Node) -> dict[str, Any]:
-    """Means leave out the start-up; peaks do not."""
+    """Return a node's entry in a run's `usage`. Means leave out the start-up; peaks do not."""
     start_s = steady_from(node)
 
     def of_gpu(gpu: Part) -> dict[str, Any]:
@@ -39,7 +41,7 @@ def summarise(node: Node) -> dict[str, Any]:
             **{f"peak_{key}": gpu.peak(key) for key in ("memory_used_mib", "power_w", "temperature_c")},
             **{key: gpu.fact(key) for key in ("memory_total_mib", "power_limit_w")},
             "power_capped_s": gpu.throttled_s(POWER_CAP_BIT) if known else None,
-            "throttle_reasons": [en for en, _ in gpu.faults()] if known else None,
+            "throttle_reasons": [reason.en for reason in gpu.throttle_reasons()] if known else None,
         }
 
     return {
@@ -55,14 +57,6 @@ def summarise(node: Node) -> dict[str, Any]:
 
 def _bytes(mib: float | None) -> float | None:
     return None if mib is None else mib * MIB
-
-
-def slurm_seconds(text: str) -> int:
-    """Of M, M:S, H:M:S, D-H, D-H:M or D-H:M:S."""
-    days, _, clock = text.rpartition("-")
-    parts = [int(part) for part in clock.split(":")]
-    units = (3600, 60, 1) if days or len(parts) == 3 else (60, 1)
-    return 86400 * int(days or 0) + sum(part * unit for part, unit in zip(parts, units, strict=False))
 
 
 def _node_usage(node: Node) -> NodeUsage:
@@ -95,9 +89,8 @@ def job_usage(run: Run, nodes: list[Node]) -> JobUsage:
     for node in nodes:
         start_s = steady_from(node)
         whole_gpus = [gpu for gpu in node.gpus if not gpu.about.get("mig")]  # A slice reports no utilisation.
-        sampled = [gpu.seconds("utilization_pct", start_s) for gpu in whole_gpus] or [
-            node.seconds("cpu_cores", start_s)
-        ]
+        sampled = [gpu.seconds("utilization_pct", start_s) for gpu in whole_gpus]
+        sampled = sampled or [node.seconds("cpu_cores", start_s)]
         spans += [(seconds, node.elapsed_s - start_s) for seconds in sampled]
     limit = (run.slurm or {}).get("time")
     return JobUsage(
@@ -112,33 +105,25 @@ def job_usage(run: Run, nodes: list[Node]) -> JobUsage:
 
 
 def _why_no_gpu(run: Run, folder: Path) -> Tip | None:
-    """For a run that was given a GPU and left it idle."""
+    """Find why a run left its GPU idle."""
     with (folder / "log.txt").open("rb") as log:
-        lines = log.read(2**18).decode(errors="replace").splitlines() + tail(folder / "log.txt", 60)
+        lines = decode(log.read(2**18)).splitlines() + tail(folder / "log.txt", 60)
     if said := next((line.strip()[:200] for line in lines if re.search(_DRIVER_MISMATCH, line)), None):
-        return Tip("driver_mismatch", f"The log says: {said}", f"日志中写着：{said}")
+        return Tip("driver_mismatch", message("usage.driver_mismatch", line=said))
     facts = run.environment
     if facts.get("torch") and "cuda" in facts and not (facts["cuda"] or facts.get("hip")) and run.device.kind != "mps":
-        return Tip(
-            "cpu_only_torch",
-            f"torch {facts['torch']} is a CPU-only build.",
-            f"torch {facts['torch']} 是仅 CPU 的版本。",
-        )
+        return Tip("cpu_only_torch", message("usage.cpu_only_torch", version=facts["torch"]))
     return None
 
 
 def diagnose_use(run: Run, nodes: list[Node], folder: Path) -> list[Advice]:
-    """The run's own advice, then what its use of the hardware adds. A healthy run has none."""
+    """Return the run's own advice, and then advice on its use of the hardware. A healthy run has none."""
     tips = advise_job(job_usage(run, nodes))
-    # An experiment's low utilisation is often the very thing that it measures.
-    tips = [tip for tip in tips if not (run.source.uses_kit or run.profile) or tip.rule.startswith("too_m")]
-    idle = "unused_gpu" in run.environment or any(tip.rule == "zero_gpu_use" for tip in tips)
-    cause, known = _why_no_gpu(run, folder) if idle else None, {advice.rule for advice in run.advice}
-    if cause:
-        tips = [cause, *(tip for tip in tips if tip.rule != "zero_gpu_use")]
-    added = [
-        tip.as_advice()
-        for tip in tips
-        if tip.rule not in known and not (tip.rule == "zero_gpu_use" and "ran_on_cpu" in known)
-    ]
-    return [*run.advice, *added]
+    if run.source.uses_kit or run.profile:  # Low utilisation is often the very thing that an experiment measures.
+        tips = [tip for tip in tips if tip.rule in ("too_much_memory", "too_many_cores", "too_much_time")]
+    given = {advice.rule for advice in run.advice}
+    is_idle = "unused_gpu" in run.environment or any(tip.rule == "zero_gpu_use" for tip in tips)
+    cause = _why_no_gpu(run, folder) if is_idle else None
+    if cause or "ran_on_cpu" in given:  # Either says more than that the GPU was idle.
+        given.add("zero_gpu_use")
+    return [*run.advice, *(tip.as_advice() for tip in (cause, *tips) if tip and tip.rule not in given)]

@@ -23,7 +23,8 @@ def test_the_manual_states_every_limit_as_it_is():
     stated = dict(re.findall(r"\| `(max_\w+)` \| ([\d,]+) \|", (CHECKOUT / "docs/runs.md").read_text()))
     limits = {name: f"{value:,}" for name, value in Settings() if name.startswith("max_") and name != "max_turns"}
 
-    assert stated == limits and Limits() == (Settings().max_trace_mib, Settings().max_trace_events)
+    assert stated == limits
+    assert Limits() == (Settings().max_trace_mib, Settings().max_trace_events)
 
 
 @on_hosts("local", slow=["box"])
@@ -33,14 +34,18 @@ async def test_a_log_over_its_limit_keeps_its_start_and_end_and_the_rest_can_be_
     run = await service.run(host=host, command=LONG_LOG, metrics={"loss": r"loss (\d)"})
 
     log = user.root / run.dir / "log.txt"
-    assert log.stat().st_size == 2**20 and run.reason == "KeyError: x" and "KeyError" in user.read(run.note)
+    assert log.stat().st_size == 2**20
+    assert run.reason == "KeyError: x"
+    assert "KeyError" in user.read(run.note)
     assert [(finding.key, finding.value) for finding in run.findings[:2]] == [("loss", 2), ("r", 7)]
-    assert "raise max_log_mib" in run.warnings[0].text and (await service.clean(host))["removed"] == []
+    assert "raise max_log_mib" in run.warnings[0].text
+    assert (await service.clean(host))["removed"] == []
 
     user.write("gpu-experiment.toml", "max_log_mib = 3")
     assert (await service.fetch_files(run.id))["warnings"] == []
     assert log.read_bytes() == b"loss 1\n" + b"\n" * 3_000_000 + b"loss 2\nKeyError: x\n"
-    assert not log.with_name("log-end.txt").exists() and (await service.clean(host))["removed"] == [run.id]
+    assert not log.with_name("log-end.txt").exists()
+    assert (await service.clean(host))["removed"] == [run.id]
 
 
 @pytest.mark.slow
@@ -62,8 +67,10 @@ def test_rows_and_passed_gates_never_crowd_out_a_finding_or_a_failed_gate(user):
 
     records = read_records(path.parent)
 
-    assert len(records.tables["t"].rows) < 1100 > len(records.gates) and records.left_out
-    assert len(records.findings) == 1 and not records.gates[-1].passed
+    assert len(records.tables["t"].rows) < 1100 > len(records.gates)
+    assert records.left_out
+    assert len(records.findings) == 1
+    assert not records.gates[-1].passed
     user.write("gpu-experiment.toml", "max_records_mib = 2")
     assert not read_records(path.parent).left_out
 
@@ -122,6 +129,7 @@ def test_outputs_far_over_the_fetch_limits_stay_on_the_host_and_a_long_log_takes
 
     log = user.root / run["dir"] / "log.txt"
     assert (run["state"], log.stat().st_size, len(list(log.with_name("files").iterdir()))) == ("succeeded", 2**30, 10)
-    assert "191 file(s)" in run["warnings"][0]["text"] and "max_fetch_files" in run["warnings"][0]["text"]
+    assert "191 file(s)" in run["warnings"][0]["text"]
+    assert "max_fetch_files" in run["warnings"][0]["text"]
     for path in (log, *user.home.glob(".gpu-experiment/runs/*/.run/log.txt")):
         path.unlink()

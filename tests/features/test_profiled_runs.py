@@ -33,13 +33,18 @@ def test_a_profile_names_the_place_and_leaves_the_findings_alone(user, host, slo
 
     run = user.json("run", "--profile", "slow_loader.py")
 
-    assert run["advice"][0]["rule"] == "input_pipeline" and run["advice"][0]["max_speedup"] > 1
-    assert (user.read("MEMORY.md"), user.read(plain["note"])) == before and not run["remembered"]
+    assert run["advice"][0]["rule"] == "input_pipeline"
+    assert run["advice"][0]["max_speedup"] > 1
+    assert (user.read("MEMORY.md"), user.read(plain["note"])) == before
+    assert not run["remembered"]
     note = user.read(run["note"])
-    assert "slow_loader.py" in run["advice"][0]["place"] and "flame.png" in note and "--profile torch" in note
+    assert "slow_loader.py" in run["advice"][0]["place"]
+    assert "flame.png" in note
+    assert "--profile torch" in note
     assert json.loads(user.read(f"{run['dir']}/files/profile/trace.json"))["traceEvents"]
     reply = user.json("tool", "analyze", json.dumps({"run_id": "last", "path": "profile/trace.json"}))
-    assert reply["advice"][0]["place"] == run["advice"][0]["place"] and len(json.dumps(reply)) < 8000
+    assert reply["advice"][0]["place"] == run["advice"][0]["place"]
+    assert len(json.dumps(reply)) < 8000
 
 
 @pytest.mark.slow
@@ -47,7 +52,8 @@ def test_a_profile_names_the_place_and_leaves_the_findings_alone(user, host, slo
 def test_a_catalog_experiment_is_profiled_and_remembers_nothing(user, mode):
     run = user.json("run", "gpu_gqa_decode", "--profile", mode, "--lang", "zh")
 
-    assert "## 性能分析" in user.read(run["note"]) and not (user.root / "MEMORY.md").exists()
+    assert "## 性能分析" in user.read(run["note"])
+    assert not (user.root / "MEMORY.md").exists()
     assert user.json("tool", "update_memory", '{"run_id": "last"}')["remembered"] is False
 
 
@@ -64,7 +70,8 @@ def test_nsight_wraps_any_program_and_its_export_is_read(user, corpus, tool, pat
         "run", "--command", "echo 'a b' $X ${PYTHONPATH##*/}; exit 4", "--env", "X=c", "--profile", tool, status=1
     )
 
-    assert run["exit_code"] == 4 and "a b c source" in user.read(f"{run['dir']}/log.txt")
+    assert run["exit_code"] == 4
+    assert "a b c source" in user.read(f"{run['dir']}/log.txt")
     assert "## Profile" in user.read(run["note"])
 
 
@@ -75,6 +82,7 @@ def test_a_missing_or_refusing_profiler_is_explained(user):
     refused = user.json("run", "train.py", "--profile", "ncu", status=1)
     missing = user.json("run", "train.py", "--profile", "nsys", "--setup", "PATH=/nonexistent", status=1)
 
-    assert "SYS_ADMIN" in refused["advice"][0]["action"] and "no nsys" in missing["advice"][0]["action"]
+    assert "SYS_ADMIN" in refused["advice"][0]["action"]
+    assert "no nsys" in missing["advice"][0]["action"]
     assert "Python file" in user.error("run", "--command", "true", "--profile")["message"]
     assert "nsys" in user.error("run", "train.py", "--profile", "nsight")["message"]

@@ -1,121 +1,17 @@
-"""Numbers that were only printed, or written as rows, become findings and curves."""
-
-import json
-from contextlib import suppress
-from types import NoneType
+"""The options that choose and name a script's reported numbers."""
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from agent import LabError
-from agent.results import series
-from agent.results.findings import Reported
-from agent.results.readers import log as metrics
-from agent.results.readers.documents import csv_rows, json_rows
-from agent.results.series import Series, last_lines, parse_number
 
 
-def read(folder, files=(), log=None, patterns=None, keep=()):
-    reported = Reported(set(), list(keep))
-    for name, content in dict(files).items():
-        (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    if log is not None:
-        (folder / "log.txt").write_bytes(log)
-        reported.read_log(folder / "log.txt", patterns)
-    reported.read_files(folder)
-    reported.values = {finding.key: finding.value for finding in reported.findings}
-    return reported
+@pytest.mark.parametrize("bare", [r"(\S+)", r"(\d+\.\d+)", r"\s*([\d.]+)"])
+async def test_a_pattern_that_would_take_any_number_is_refused(service, bare):
+    with pytest.raises(LabError) as error:
+        await service.run(command="true", metrics={"loss": bare})
 
-
-@pytest.mark.parametrize(
-    ("name", "content"),
-    [
-        ("a.csv", "step,loss\n10,2.5\n20,1.5\n"),
-        ("a.CSV", '\ufeffstep, loss,note\r\n10, 2.5,"a,\r\nb"\r\nstep, loss,note\r\n20,1.5,c\r\n20,,\r\n30,0'),
-        ("a.csv", "\n# made on Friday\nstep,loss\n10,2.5,\n20,15.e-1,\n"),
-        ("a.csv", "# step,loss\n1.0e+01,2.5 %\n2.0e+01,1.5 %\n"),
-        ("a.csv", "step;loss\n10;2,5\n20;1,5"),
-        ("a.tsv", "loss\tstep\t备注\n2.5\t10\t好\n1.5\t20\t好\n".encode("gbk")),
-        ("a.jsonl", '{"step": 10, "loss": 2.5}\n\n{"step": 20, "ok": true}\n{"loss": 1.5}\n{"step": 30, "lo'),
-    ],
-)
-def test_a_table_gives_its_last_values_and_a_curve(tmp_path, name, content):
-    reported = read(tmp_path, {name: content})
-
-    assert list(reported.values.items()) == [("loss", 1.5), ("step", 20)]
-    assert [(curve.x, curve.points) for curve in reported.curves] == [("step", [(10, 2.5), (20, 1.5)])]
-
-
-def test_a_loss_that_ends_as_nan_is_no_finding_and_bad_tables_cost_only_themselves(tmp_path):
-    reported = read(tmp_path, {"a.csv": "loss,lr\n1,3e-4\nnan,3e-4\n", "b.csv": "1,2\n3,4", "c.jsonl": "[" * 9999})
-
-    assert reported.values == {"lr": 3e-4} and [skip.name for skip in reported.skipped] == ["loss", "b.csv"]
-
-
-def test_patterns_read_the_log_as_a_terminal_shows_it(tmp_path):
-    log = b"epoch 1 loss=\x1b[1m2.5\x1b[0m, 1,200 tok/s\repoch 2 loss=1.5e-1.\n" + "准确率：93.5%\n".encode("gbk")
-    patterns = {
-        "loss": r"loss=(\S+)",
-        "epoch": r"epoch \d+",
-        "rate": r"([\d,]+) tok/s",
-        "acc": "准确率：(.*)",
-        "no": "x(y)",
-    }
-
-    reported = read(tmp_path, log=log, patterns=patterns)
-
-    assert reported.values == {"loss": 0.15, "rate": 1200, "acc": 93.5, "epoch": 2}
-    assert reported.curves[0].points == [(1, 2.5), (2, 0.15)] and [skip.name for skip in reported.skipped] == ["no"]
-
-
-async def test_a_pattern_that_would_take_any_number_is_refused(service):
-    for bare in (r"(\S+)", r"(\d+\.\d+)", r"\s*([\d.]+)"):
-        with pytest.raises(LabError, match="any number") as error:
-            await service.run(command="true", metrics={"loss": bare})
-        assert f"loss=loss={bare}" in error.value.hint
-    metrics.refuse_bare({"alone": r"^(\S+)$", "last": r"(\S+)$", "rate": r"(\d+) tok/s"})
-
-
-def test_a_pattern_that_backtracks_for_ever_is_given_up(tmp_path, monkeypatch):
-    monkeypatch.setattr(metrics, "TIMEOUT_S", 0.3)
-
-    assert "took over" in read(tmp_path, log=b"1" * 99, patterns={"n": r"(\d+)+x"}).skipped[0].reason
-
-
-def test_a_kept_key_is_found_past_the_limit(tmp_path):
-    reported = read(tmp_path, {"a.json": json.dumps({f"k{n}": n for n in range(900)})}, keep=["k899"])
-
-    assert len(reported.values) == 501 and reported.values["k899"] == 899
-
-
-@given(st.integers(-(10**15), 10**15) | st.floats(allow_nan=False))
-def test_any_number_is_read_as_python_prints_it(number):
-    assert parse_number(f" {number} ") == number and parse_number(f"{number:,}") == number
-
-
-@given(st.integers(1, 200))
-def test_a_series_stays_small_and_keeps_its_ends(count):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(series, "MAX_POINTS", 8)
-        kept = Series()
-        for value in range(count):
-            kept.add(None, value)
-
-    assert min(count, 4) <= len(kept.points) <= 8 and kept.points == sorted(set(kept.points))
-    assert (kept.points[0], kept.points[-1]) == ((1, 0), (count, count - 1))
-
-
-@given(st.binary() | st.text('ab,;"\n\r{}[]:1.e\0').map(str.encode), st.integers(1, 50))
-def test_any_file_gives_whole_lines_and_rows_of_numbers(tmp_path_factory, content, limit):
-    path = tmp_path_factory.getbasetemp() / "fuzzed"
-    path.write_bytes(content)
-
-    lines, every = list(last_lines(path, limit)), [line for line in content.splitlines() if line]
-    assert lines == every[len(every) - len(lines) :] and (len(content) > limit or lines == every)
-    for reader in (csv_rows, json_rows):
-        with suppress(ValueError):
-            assert all(type(value) in (int, float, NoneType) for row in reader(path, limit) for value in row.values())
+    assert error.value.kind == "usage"
+    assert f"loss=loss={bare}" in error.value.hint
 
 
 async def test_named_variants_stay_apart_and_keep_chooses_for_memory(user, service):
@@ -125,54 +21,11 @@ async def test_named_variants_stay_apart_and_keep_chooses_for_memory(user, servi
     typo = await service.run("train.py", arguments=["0.3"], name="deep", keep=["val_ac"])
 
     deep, wide, plain = [line for line in user.read("MEMORY.md").splitlines() if line.startswith("- ")]
-    assert "gpu-train.md" in plain and "`lr` 1" in plain
-    assert "gpu-wide.md" in wide and "`val_acc` 0.2" in wide and "`lr`" not in wide and r"&lt;b> \*wider\*" in wide
-    assert "`lr`" not in deep and "Did you mean 'val_acc'" in typo.warnings[0].text
-
-
-def test_a_table_in_utf_16_is_listed_as_skipped(tmp_path):
-    reported = read(tmp_path, {"a.csv": "步数,loss\n1,2\n".encode("utf-16"), "b.jsonl": '{"a": 1}'.encode("utf-16-le")})
-
-    assert [(skip.name, "UTF-16" in skip.reason) for skip in reported.skipped] == [("a.csv", True), ("b.jsonl", True)]
-
-
-@pytest.mark.parametrize(
-    ("name", "content", "values"),
-    [
-        ("a.csv", "step,loss\n1,2\n2,0.5\n3,\n4,\n", {"step": 4}),
-        ("a.csv", "step,loss\n1,2\n2,\n", {"step": 2}),
-        ("a.csv", "step,loss,acc\n1,2,0.6\n2,1,\n", {"step": 2, "loss": 1, "acc": 0.6}),
-        ("a.csv", "fold,n\n0,5\n1,5\nmean,5\n", {"fold": 1, "n": 5}),
-        ("a.jsonl", '{"step": 1, "loss": 2}\n{"step": 2, "loss": null}', {"step": 2}),
-        ("a.jsonl", '{"step": 1, "loss": 2}\n{"step": 2, "done": true}', {"step": 2, "loss": 2}),
-        ("a.csv", "step,loss,acc\n1,2,\n2,1,\n3,,0.9\n", {"step": 3, "loss": 1, "acc": 0.9}),
-        ("a.csv", "step,loss,acc\n1,4,0.1\n2,3,\n3,2,0.9\n4,1,\n", {"step": 4, "loss": 1, "acc": 0.9}),
-        ("a.csv", "step,loss,acc\n1,4,\n2,3,0.9\n3,2,\n", {"step": 3, "loss": 2, "acc": 0.9}),
-    ],
-)
-def test_a_column_that_ends_empty_is_nan_unless_it_always_had_gaps(tmp_path, name, content, values):
-    reported = read(tmp_path, {name: content})
-
-    assert reported.values == values and [skip.not_finite for skip in reported.skipped] == [True] * (len(values) == 1)
-
-
-@pytest.mark.parametrize(
-    ("printed", "value"),
-    [
-        ("12.3k", 12300),
-        ("7M,", 7e6),
-        ("4096B", 4096),
-        ("3_1500.pt", 3),
-        ("1.5万", 15000),
-        ("1_000_000", 10**6),
-        ("−0.02", -0.02),
-        ("3MB", 3),
-        ("4ms", 4),
-    ],
-)
-def test_a_metric_is_read_with_its_sign_and_magnitude(tmp_path, printed, value):
-    assert read(tmp_path, log=f"n {printed}".encode(), patterns={"n": r"n (\S+)"}).values == {"n": value}
-
-
-def test_another_files_number_does_not_stand_in_for_a_nan(tmp_path):
-    assert read(tmp_path, {"results.json": '{"loss": NaN}', "log.csv": "loss\n3\n"}).values == {"log.loss": 3}
+    assert "gpu-train.md" in plain
+    assert "`lr` 1" in plain
+    assert "gpu-wide.md" in wide
+    assert "`val_acc` 0.2" in wide
+    assert "`lr`" not in wide
+    assert r"&lt;b> \*wider\*" in wide
+    assert "`lr`" not in deep
+    assert "Did you mean 'val_acc'" in typo.warnings[0].text

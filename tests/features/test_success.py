@@ -77,8 +77,10 @@ def programs(user):
 async def test_a_hidden_crash_fails_the_run(user, service, command, evidence):
     run = await service.run(command=command)
 
-    assert (run.state, run.exit_code) == ("failed", 0) and evidence in run.reason
-    assert "--allow-crashes" in run.advice[0].action and not (user.root / "MEMORY.md").exists()
+    assert (run.state, run.exit_code) == ("failed", 0)
+    assert evidence in run.reason
+    assert "--allow-crashes" in run.advice[0].action
+    assert not (user.root / "MEMORY.md").exists()
 
 
 @on_hosts("box", slow=("container", "cluster"))
@@ -86,7 +88,8 @@ async def test_each_host_sees_a_hidden_crash_unless_it_is_expected(user, service
     first = await service.run(command="python train.py raise | cat")
     second = await service.run(command="python train.py raise | cat", allow_crashes=True)
 
-    assert (first.state, second.state) == ("failed", "succeeded") and "train.py crashed" in second.warnings[0].text
+    assert (first.state, second.state) == ("failed", "succeeded")
+    assert "train.py crashed" in second.warnings[0].text
     assert "--allow-crashes" in user.read(second.note)
 
 
@@ -136,7 +139,8 @@ def test_watching_bash_changes_nothing_that_a_script_can_see(user):
 async def test_a_loss_that_ends_as_nan_is_invalid(user, service, command, state):
     run = await service.run(command=command)
 
-    assert run.state == state and (user.root / "MEMORY.md").exists() == (state == "succeeded")
+    assert run.state == state
+    assert (user.root / "MEMORY.md").exists() == (state == "succeeded")
 
 
 def test_a_log_that_a_full_disk_cut_is_no_success(user, public):
@@ -158,7 +162,8 @@ async def test_background_work_is_followed_and_its_monitors_are_not(user, servic
 
     run = await service.run(command=f"{monitors}nohup python train.py slow > log 2>&1 &", timeout_s=60)
 
-    assert (run.state, run.findings[0].value) == ("succeeded", 0.5) and run.wall_s > 1.5
+    assert (run.state, run.findings[0].value) == ("succeeded", 0.5)
+    assert run.wall_s > 1.5
 
 
 @pytest.mark.parametrize(
@@ -176,7 +181,8 @@ async def test_a_server_or_a_sidecar_ends_with_its_script(user, service, start):
 
     run = await service.run(command=command, timeout_s=60)
 
-    assert run.state == "succeeded" and "stopped as a server" in run.warnings[0].text
+    assert run.state == "succeeded"
+    assert "stopped as a server" in run.warnings[0].text
     assert not processes_with(user.shared)
 
 
@@ -187,4 +193,5 @@ async def test_a_subshell_that_waits_before_its_work_is_followed(service):
 async def test_a_time_limit_covers_background_work(user, service):
     run = await service.run(command=f"nohup python -c 'import time; time.sleep(600)' {user.shared} &", timeout_s=1)
 
-    assert run.state == "timed_out" and not processes_with(user.shared)
+    assert run.state == "timed_out"
+    assert not processes_with(user.shared)

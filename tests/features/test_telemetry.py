@@ -53,8 +53,12 @@ def test_every_run_has_the_cpu_and_memory_of_its_processes(user, host):
     run = user.json("run", "hungry.py")
 
     (node,), (seen,) = run["usage"], read_telemetry(user.root / run["dir"])
-    assert 200 < node["peak_memory_mib"] < 500 and 0.02 < node["cpu_cores"] < 1.3 and seen.peak("workers") == 1
-    assert len(seen.times) >= 3 and not run["advice"] and not list(user.root.glob(f"{run['dir']}/files/*"))
+    assert 200 < node["peak_memory_mib"] < 500
+    assert 0.02 < node["cpu_cores"] < 1.3
+    assert seen.peak("workers") == 1
+    assert len(seen.times) >= 3
+    assert not run["advice"]
+    assert not list(user.root.glob(f"{run['dir']}/files/*"))
     assert "telemetry.png" in user.read(run["note"])
 
 
@@ -76,7 +80,8 @@ def test_throttling_is_named_and_marks_the_timings(user, gpus):
 
     (gpu,) = run["usage"][0]["gpus"]
     assert (gpu["utilization_pct"], gpu["peak_temperature_c"], gpu["peak_power_w"]) == (80, 30, None)
-    assert run["disturbed"] and "hardware thermal slowdown" in user.read(run["note"])
+    assert run["disturbed"]
+    assert "hardware thermal slowdown" in user.read(run["note"])
     assert "timings disturbed" in user.read("MEMORY.md")
     assert len((gpus.folder / "looks-loops").read_text()) == 3  # Two queries were refused, and the third stayed.
 
@@ -139,7 +144,8 @@ def test_real_queries_give_their_sensors(corpus):
         if {longer.get(field, field) for field in fields} <= set(names):
             cells = dict(zip(names, rows[0].split(","), strict=False))
             reading = smi.parse_nvidia_sensors(",".join(cells[longer.get(field, field)] for field in fields), fields)
-            assert reading["throttle"] is not None and reading["clock_mhz"] > 0, path
+            assert reading["throttle"] is not None, path
+            assert reading["clock_mhz"] > 0, path
             read += 1
     assert read
 
@@ -169,7 +175,8 @@ def test_ps_stands_in_where_there_is_no_proc():
         reading = Tree([child.pid])._by_ps(1)
         child.kill()
 
-    assert reading["cpu_cores"] == 0 and reading["memory_mib"] < 20
+    assert reading["cpu_cores"] == 0
+    assert reading["memory_mib"] < 20
 
 
 @pytest.mark.parametrize("scale", [pytest.param(1, marks=pytest.mark.slow), 200])
@@ -184,9 +191,12 @@ def test_72_hours_of_8_gpus_stay_under_the_limit_and_keep_their_extremes(tmp_pat
 
     (node,) = read_telemetry(tmp_path)
     used = summarise(node)["gpus"][7]
-    assert path.stat().st_size < 50e6 / scale and sum(node.spans) == seconds and node.spans[0] == 1
+    assert path.stat().st_size < 50e6 / scale
+    assert sum(node.spans) == seconds
+    assert node.spans[0] == 1
     assert (used["peak_temperature_c"], used["throttle_reasons"]) == (99, ["hardware thermal slowdown"])
-    assert used["utilization_pct"] == pytest.approx(50, abs=0.1) and draw_telemetry([node]).startswith(b"\x89PNG")
+    assert used["utilization_pct"] == pytest.approx(50, abs=0.1)
+    assert draw_telemetry([node]).startswith(b"\x89PNG")
 
 
 ANYTHING = st.recursive(st.none() | st.integers() | st.floats() | st.text(max_size=3), st.lists, max_leaves=14)
@@ -201,4 +211,5 @@ def test_a_malformed_line_costs_only_itself(tmp_path_factory, lines, noise):
 
     (node,) = read_telemetry(folder)
 
-    assert list(node.times[:3]) == [1, 2, 3] and json.dumps(summarise(node), allow_nan=False)
+    assert list(node.times[:3]) == [1, 2, 3]
+    assert json.dumps(summarise(node), allow_nan=False)

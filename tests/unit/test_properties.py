@@ -4,11 +4,13 @@ import asyncio
 import contextlib
 import copy
 import json
+import math
 import shutil
 import tomllib
 from types import SimpleNamespace
 
 import pytest
+import tomlkit
 from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
@@ -22,7 +24,7 @@ from agent.core.store import RunStore
 from agent.hosts.ssh_line import parse_ssh_line
 from agent.interfaces.cli.output import show_check, show_run
 from agent.interfaces.cli.session import Session
-from agent.notes import Notebook
+from agent.notes import Notebook, page
 from agent.runs import check
 from agent.runs.outcome import conclude
 from agent.worker import slurm, smi
@@ -89,27 +91,42 @@ def finish(tmp_path_factory):
         shutil.rmtree(folder / "plots", ignore_errors=True)
         for name, lines in {"records.jsonl": records, "telemetry/0.jsonl": telemetry}.items():
             (folder / name).write_text("".join(json.dumps(line) + "\n" for line in lines))
-        try:
-            status = Status.parse(status, "host")
-        except LabError:
-            return
+        status = Status.parse(status, "host")
         run = store.update(start.id, lambda run: conclude(run, status, folder))
         if not run.is_published:
             run = notebook.update_memory(notebook.write_note(run))
         show_run(Session(json=False, workspace_option=str(user.root)), run)
         json.dumps([reporting.report(run, service.workspace, None), store.load(run.id).as_json()], allow_nan=False)
+        assert run.ended
+        assert run.is_published
+        assert run.started_at is None or run.id in user.read(run.note)
+        return run
 
     (folder / "telemetry").mkdir(exist_ok=True)
     finish.telemetry = [json.loads(line) for line in write_telemetry(folder, 2).read_text().splitlines()]
     return finish
 
 
-@settings(max_examples=10)
-@given(st.data(), st.sampled_from(ODD))
-def test_a_run_is_finished_whatever_one_value_from_its_host_is(finish, data, odd):
+def test_an_unchanged_run_gives_its_finding(finish):
+    run = finish(STATUS, RECORDS, finish.telemetry)
+
+    assert (run.state, run.remembered) == (State.SUCCEEDED, True)
+    assert [(finding.key, finding.value) for finding in run.findings] == [("k", 2)]
+
+
+@pytest.mark.parametrize("shift", [0, *(pytest.param(shift, marks=pytest.mark.slow) for shift in (7, 14))])
+def test_a_run_is_finished_whatever_one_value_from_its_host_is(finish, monkeypatch, shift):
+    """Every place gets one odd value for each `shift`. Only a malformed status may be refused."""
+    monkeypatch.setattr(page, "PLOTTED_FROM_S", math.inf)
     whole = [STATUS, RECORDS, finish.telemetry]
 
-    finish(*changed(whole, data.draw(st.sampled_from([path for path in places(whole) if len(path) > 1])), odd))
+    for number, path in enumerate(path for path in places(whole) if len(path) > 1):
+        try:
+            run = finish(*changed(whole, path, ODD[(number + shift) % len(ODD)]))
+        except LabError as error:
+            assert (error.kind, path[0]) == ("protocol", 0), path
+        else:
+            assert run.state is State.SUCCEEDED or "passed" in path, path
 
 
 @pytest.mark.parametrize(
@@ -124,8 +141,13 @@ def test_a_run_is_finished_whatever_one_value_from_its_host_is(finish, data, odd
     ],
     ids=lambda value: str(value)[:20],
 )
-def test_values_that_once_kept_a_run_from_its_note(finish, path, odd):
-    finish(*changed([STATUS, RECORDS + [PLOT] * ("x" in path), finish.telemetry], path, odd))
+def test_an_extreme_value_gives_a_note_or_a_protocol_error(finish, path, odd):
+    records = [*RECORDS, PLOT] if "x" in path else RECORDS
+
+    try:
+        assert finish(*changed([STATUS, records, finish.telemetry], path, odd)).state is State.SUCCEEDED
+    except LabError as error:
+        assert (error.kind, path[1]) in {("protocol", "wall_s"), ("protocol", "left_on_host")}
 
 
 SURVEY = {"state": "free", "problem": None, "device": "cuda", "gpus": [GPU | {"power_w": 1}], "cluster": None}
@@ -150,7 +172,8 @@ def test_check_reports_or_refuses_whatever_one_value_from_its_host_is(path, odd)
     try:
         report = asyncio.run(check.report(host, parse_profile("local", {}), {"a": "a.py"}))
     except LabError as error:
-        assert error.kind == "protocol" and odd != "x"
+        assert error.kind == "protocol"
+        assert odd != "x"
     else:
         show_check(report)
         assert json.dumps(report, ensure_ascii=False, allow_nan=False).encode()
@@ -169,7 +192,23 @@ def text_of(*pieces):
 def test_any_ssh_line_gives_a_profile_that_can_be_dialled_or_an_error(line):
     with contextlib.suppress(LabError):
         profile = parse_profile("far", parse_ssh_line(line))
-        assert profile.address.encode("idna") and "\0" not in f"{profile.endpoint}{profile.key}{profile.jump}"
+        assert profile.address.encode("idna")
+        assert "\0" not in f"{profile.endpoint}{profile.key}{profile.jump}"
+
+
+@brief
+@given(st.from_regex(r"[a-z]{1,8}", fullmatch=True), st.sampled_from(["a.example", "10.0.0.7"]), st.integers(1, 65535))
+def test_a_valid_ssh_line_gives_its_user_address_and_port(name, address, port):
+    for line in (f"ssh -p {port} {name}@{address}", f"ssh {address} -l {name} -o Port={port}"):
+        assert parse_ssh_line(line) == {"user": name, "address": address, "port": port}
+
+
+@brief
+@given(st.dictionaries(st.from_regex(r"[a-z_]{1,8}", fullmatch=True), st.integers(0, 10**9) | st.text('a"\\ #显')))
+def test_valid_settings_are_read_back(tmp_path, values):
+    (tmp_path / "a.toml").write_text(tomlkit.dumps(values), "utf-8")
+
+    assert read_toml(tmp_path / "a.toml") == values
 
 
 @brief
@@ -200,16 +239,23 @@ def test_any_directive_is_refused_or_counted_and_written_out_again(line):
 
 
 @brief
+@given(st.integers(1, 64), st.integers(1, 8), st.text("ab #'", min_size=1))
+def test_valid_directives_are_counted_and_read_back(nodes, gpus, comment):
+    directives = [f"--nodes={nodes}", f"--gres=gpu:{gpus}", f"--comment={comment}"]
+    script = "".join(f"#SBATCH {sbatch.as_line(directive)}\n" for directive in directives)
+
+    assert sbatch.read_directives(script.encode(), "job.sbatch") == directives
+    assert {"nodes": nodes, "gpus": gpus}.items() <= sbatch.as_request(directives).items()
+
+
+@brief
 @given(text_of("0, ", "[N/A], ", "1.5, ", "²", "0x1", "Yes, ", "9" * 5000))
 def test_any_row_of_sensors_gives_numbers_or_unknown(line):
     for fields in smi.SENSOR_QUERIES:
         padded = ",".join([*line.split(","), *["1"] * len(fields)][: len(fields)])
-        assert {type(value) for value in smi.parse_nvidia_sensors(padded, fields).values()} <= {
-            int,
-            float,
-            bool,
-            type(None),
-        }
+        reading = smi.parse_nvidia_sensors(padded, fields)
+        assert bool(reading) == padded.partition(",")[0].strip().isdecimal()
+        assert all(value is None or isinstance(value, int | float) for value in reading.values())
 
 
 @brief

@@ -10,26 +10,25 @@ from collections.abc import Callable
 from pathlib import Path
 
 from agent.core.errors import UsageError
-from agent.core.text import decode, printable
+from agent.core.text import UTF16_BOMS, decode, printable
 from agent.results.analysis import slurm_jobs, smi
-from agent.results.analysis.nsight import ncu, nsys, nsys_stats, nsys_tables
+from agent.results.analysis.nsight import ncu, nsys, nsys_stats
 from agent.results.analysis.report import Analysis, Limits, Unreadable, cut_off, too_large
 from agent.results.analysis.trace import chrome, summary, values
 
 HEAD_BYTES = 4 * 2**20  # A trace of thousands of ranks lists them all before its events.
 TEXT_SHARE = 16  # Other text is held whole, so it may have only this part of a trace's bytes.
-_WIDE = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)  # PowerShell's `>` writes UTF-16.
 _KNOWN = (
     "It reads torch.profiler traces, Nsight Compute's CSV pages, Nsight Systems' SQLite and summaries, "
     "`nvidia-smi -q -x` or `--query-gpu=... --format=csv`, `rocm-smi -a --json`, `amd-smi metric --json`, "
     "seff and jobstats."
 )
 # What a terminal shows around a tool's output: the prompts of sh, conda, PowerShell and cmd, and warnings.
-_ASIDE = re.compile(
+_TERMINAL_NOISE = re.compile(
     r"\s*(\([\w.-]+\) )?(\[[\w.-]+@[^]]*\] ?[$#]|[\w.-]+@[\w.-]+[: ][^,]{0,200}?[$#%]|\$|(PS |[A-Z]:\\)[^,>]*>.*)( |$)"
     r"|(WARNING|Warning|NOTICE|srun|salloc):"
 )
-_COMPLAINT = r"^(==(ERROR|WARNING)==|SKIPPED:|NVIDIA-SMI has failed|Failed to initialize NVML|No devices were).{0,200}"
+_TOOL_ERROR = r"^(==(ERROR|WARNING)==|SKIPPED:|NVIDIA-SMI has failed|Failed to initialize NVML|No devices were).{0,200}"
 # A mark near the start of the text, and its reader.
 _TEXTS: dict[str, Callable[[str], Analysis]] = {
     r'\A\s*\{\s*"value_patterns"': values.read,
@@ -37,7 +36,7 @@ _TEXTS: dict[str, Callable[[str], Analysis]] = {
     ncu.CSV_HEADER: ncu.read_csv,
     r'^"?(Address|#)"?,.{0,20}Source"?,': ncu.read_source,
     r"^ +Section: .*\n +-{5}(?!.*\n.* Minimum +Maximum +Average$)": ncu.read_text,
-    nsys_tables.MARK: nsys_stats.read_summary,
+    nsys_stats.MARK: nsys_stats.read_summary,
     r'"card\d+"\s*:\s*\{': smi.read_rocm_smi,
     r'\[\s*\{\s*"gpu"\s*:\s*\d|"(gpu_data|gfx_activity|socket_power|asic_serial|market_name)"\s*:': smi.read_amd_smi,
     r"Slurm Job Statistics": slurm_jobs.read_jobstats,
@@ -67,7 +66,7 @@ _OTHER_FORMS = (
 
 
 def analyze(path: Path, limits: Limits) -> Analysis:
-    """Raises `UsageError`, which names the cause, for a file that cannot be used. It blocks while it reads."""
+    """Analyse a file, blocking while it is read. Raise `UsageError` with the cause if it cannot be used."""
     try:
         return _read(path, limits)
     except Unreadable as error:
@@ -102,7 +101,7 @@ def _recognise(stream: io.BufferedIOBase, limits: Limits) -> Analysis:
         raise Unreadable("empty", "is empty", "Check that the tool that should have written it succeeded.")
     if head.startswith(nsys.MAGIC):
         raise Unreadable("wrong_form", "is a gzipped SQLite file", "Unpack it first: gunzip FILE")
-    if head.startswith(_WIDE):
+    if head.startswith(UTF16_BOMS):
         head, stream = _text(_whole(head, stream, limits)).encode(), io.BytesIO()
     if chrome.is_trace(head):
         return summary.analyze_trace(chrome.read_trace(head, stream, limits))
@@ -112,9 +111,11 @@ def _recognise(stream: io.BufferedIOBase, limits: Limits) -> Analysis:
             return read(_text(_whole(head, stream, limits)))
     for mark, what, command in _OTHER_FORMS:
         if re.search(mark, start, re.MULTILINE) or re.match(mark.encode(), head):
-            raise Unreadable("wrong_form", f"is {what}, which is not read", f"Analyze the output of: {command}")
-    if refusal := re.search(_COMPLAINT, start, re.MULTILINE):
-        raise Unreadable("empty", f"holds only the tool's complaint: {refusal[0]}", "Mend that, and save it again.")
+            raise Unreadable(
+                "wrong_form", f"is {what}, which `analyze` cannot read", f"Analyze the output of: {command}"
+            )
+    if error := re.search(_TOOL_ERROR, start, re.MULTILINE):
+        raise Unreadable("empty", f"contains only an error message: {error[0]}", "Fix that, and save it again.")
     if re.match(r'\s*\{\s*"schemaVersion"', start):
         raise cut_off("the trace ends before its events")
     raise Unreadable("foreign", "is not the output of a GPU tool that `analyze` knows", _KNOWN)
@@ -132,8 +133,10 @@ def _whole(head: bytes, stream: io.BufferedIOBase, limits: Limits) -> bytes:
 
 
 def _text(data: bytes) -> str:
-    text = data.decode("utf-16", "replace") if data.startswith(_WIDE) else decode(data)
-    lines = map(str.rstrip, printable(text).split("\n"))
+    """Decode the text, and drop the shell prompts and warnings that were copied with it."""
+    lines = map(str.rstrip, printable(decode(data)).split("\n"))
     # A prompt at the end leaves the line feed before it, which shows that the last value is whole.
     *whole, last = lines
-    return "".join(f"{line}\n" for line in whole if not _ASIDE.match(line)) + ("" if _ASIDE.match(last) else last)
+    return "".join(f"{line}\n" for line in whole if not _TERMINAL_NOISE.match(line)) + (
+        "" if _TERMINAL_NOISE.match(last) else last
+    )

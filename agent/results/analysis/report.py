@@ -1,12 +1,11 @@
 """What an analysis gives back, whichever tool wrote the file."""
 
-import functools
 import re
-import tomllib
-from dataclasses import asdict, dataclass, field
-from pathlib import Path
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from agent.core.messages import Message, message
 from agent.core.workspace import SETTINGS_FILE, Workspace
 from gpuexp.units import quantity
 
@@ -18,7 +17,7 @@ MAX_TIPS, MAX_ROWS = 8, 10
 
 
 class Unreadable(Exception):
-    """The cause, worded to follow the file's name, and the next step."""
+    """A file cannot be analysed. `cause` is worded to follow the file's name, and `hint` is the next step."""
 
     def __init__(self, kind: str, cause: str, hint: str) -> None:
         self.kind, self.cause, self.hint = kind, cause, hint
@@ -58,17 +57,19 @@ class Limits(NamedTuple):
             raise too_large(f"it has over {self.events:,} events", "max_trace_events")
 
 
-class Words(NamedTuple):
-    en: str
-    zh: str
+class Words(Message):
+    """A message as `profile.md.j2` gets it. Users' copies of that template call `said`."""
 
-    def said(self, lang: str) -> str:
-        return self.zh if lang == "zh" else self.en
+    said = Message.in_lang
 
 
-@functools.cache
-def _actions() -> dict[str, dict[str, str]]:
-    return tomllib.loads(Path(__file__).with_name("actions.toml").read_text("utf-8"))
+def words(code: str, /, **values: object) -> Words:
+    return Words(*message(code, **values))
+
+
+def labels(*names: str) -> list[Words]:
+    """Return the headings of a table's columns."""
+    return [words(f"columns.{name}") for name in names]
 
 
 @dataclass
@@ -76,8 +77,7 @@ class Tip:
     """One piece of advice. Tips may overlap, so their gains are never added."""
 
     rule: str
-    evidence: str
-    evidence_zh: str
+    why: Message
     place: str | None = None
     saving_us: float | None = None  # The most time that it can remove from what was recorded.
     max_speedup: float | None = None
@@ -85,38 +85,53 @@ class Tip:
     bytes_at_stake: int | None = None
 
     @property
+    def evidence(self) -> str:
+        return self.why.en
+
+    @property
+    def evidence_zh(self) -> str:
+        return self.why.zh
+
+    @property
     def action(self) -> Words:
-        return Words(**_actions()[self.rule])
+        return words(f"advice.{self.rule}")
 
     @property
     def gain(self) -> Words | None:
         if self.max_speedup is not None:
-            times = f"{self.max_speedup:,.{2 if self.max_speedup < 10 else 0}f}x"
-            en, zh = ("an estimated", "估计加速") if self.estimated else ("at most", "最多加速")
-            return Words(f"{en} {times} faster", f"{zh} {times}")
+            times = f"{self.max_speedup:,.{2 if self.max_speedup < 10 else 0}f}"
+            return words("analysis.estimated_gain" if self.estimated else "analysis.most_gain", times=times)
         if self.bytes_at_stake is not None:
-            return Words(f"{size(self.bytes_at_stake)} at stake", f"涉及 {size(self.bytes_at_stake)}")
+            return words("analysis.bytes_affected", size=size(self.bytes_at_stake))
         return None
 
     def as_json(self) -> dict[str, Any]:
-        return asdict(self) | {
+        return {
+            "rule": self.rule,
+            "evidence": self.evidence,
+            "evidence_zh": self.evidence_zh,
+            "place": self.place,
+            "saving_us": self.saving_us,
+            "max_speedup": self.max_speedup,
+            "estimated": self.estimated,
+            "bytes_at_stake": self.bytes_at_stake,
             "action": self.action.en,
             "action_zh": self.action.zh,
             "gain": self.gain and self.gain.en,
         }
 
     def as_advice(self) -> "Advice":
-        """The form that a run stores."""
+        """Return the form that a run stores."""
         from agent.core.run import Advice
 
         return Advice(**self.as_json())
 
 
 @dataclass
-class Table:
+class AnalysisTable:
     title: Words
     columns: list[Words]
-    rows: list[list[str | Words]]
+    rows: Sequence[Sequence[str | Words]]
 
     def cells(self, lang: str) -> list[list[str]]:
         return [[cell.said(lang) if isinstance(cell, Words) else cell for cell in row] for row in self.rows]
@@ -128,7 +143,7 @@ class Analysis:
     headline: Words
     facts: dict[str, Any]
     advice: list[Tip] = field(default_factory=list)
-    tables: list[Table] = field(default_factory=list)
+    tables: list[AnalysisTable] = field(default_factory=list)
     remarks: list[Words] = field(default_factory=list)  # What the file cannot tell.
     tree: "Frame | None" = None
 
@@ -137,11 +152,8 @@ class Analysis:
         return {"kind": self.kind, "facts": self.facts, "advice": advice, "remarks": remarks}
 
 
-TIME, SHARE, KERNEL = Words("time", "时间"), Words("share", "占比"), Words("kernel", "内核")
-
-
 def speedup(total: float, saving: float) -> float | None:
-    """Amdahl's law. None where nothing would be left, so that it sets no bound."""
+    """Apply Amdahl's law. Return None if no time would be left, since there is then no bound."""
     return round(total / (total - saving), 3) if total - saving > total * 1e-4 else None
 
 
@@ -158,12 +170,6 @@ def percent(part: float, whole: float = 1) -> str:
 
 
 def short(name: str, width: int = 70) -> str:
-    """A kernel's name without the C++ that all of them share."""
+    """Return a kernel's name without the C++ prefixes that all of them share."""
     name = re.sub(r"^void |at::native::|\(anonymous namespace\)::|<unnamed>::", "", name[:1000])
     return name if len(name) <= width else name[: width - 1] + "…"
-
-
-def number(text: str | None) -> float | None:
-    """A table's cell, which may have digit separators or be n/a."""
-    plain = (text or "").strip().replace(",", "")
-    return float(plain) if re.fullmatch(r"-?\d{1,20}(\.\d{0,20})?([eE][-+]?\d)?", plain) else None

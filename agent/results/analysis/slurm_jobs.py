@@ -1,45 +1,31 @@
-"""A Slurm job's use of its resources, from the saved output of seff or jobstats."""
+"""Reads a Slurm job's use of its resources from the saved output of seff or jobstats."""
 
+import math
 import re
 from dataclasses import asdict, replace
 from itertools import pairwise
 
-from agent.results.analysis.report import Analysis, Words, cut_off, too_large
-from agent.results.analysis.usage import (
-    DUTY_CYCLE,
-    GIB,
-    TOO_LITTLE,
-    GpuUsage,
-    JobUsage,
-    NodeUsage,
-    advise_job,
-    usage_table,
-)
+from agent.results.analysis.report import Analysis, Words, cut_off, too_large, words
+from agent.results.analysis.usage import GIB, GpuUsage, JobUsage, NodeUsage, advise_job, usage_remarks, usage_table
+from agent.results.numbers import parse_reading, slurm_seconds
 
 MAX_CHARS, MAX_NODES = 4 * 2**20, 20_000
 _NUMBER = r"(?<![\d.])\d{1,15}(?:\.\d{1,15})?"
 _TITLE = "Slurm Job Statistics"
 # A report may follow one that lacks its last line feed. `Array Job ID` starts none.
 _START = re.compile(rf"{_TITLE}(?:(?:.{{0,200}}\n){{1,4}}?[ \t]*Job ID: )?|(?:^[ \t]*|(?<=\S))Job ID: ", re.MULTILINE)
-_PEAK = Words(
-    "This seff gives the GPU's peak utilisation. The mean may be much lower.",
-    "这个 seff 给出的是 GPU 利用率的峰值，平均值可能低得多。",
-)
 
 
 def _last_report(text: str, title: str = "") -> tuple[str, list[Words]]:
-    """One report, so that figures never mix jobs. The last, since a later one of the same job knows more."""
+    """Return the last report in the text, so that figures never mix jobs, and a caution if there are others."""
     if len(text) > MAX_CHARS:
         raise too_large(f"a job's report has over {MAX_CHARS >> 20} MiB")
     parts = (text[start:end] for start, end in pairwise([*(mark.start() for mark in _START.finditer(text)), None]))
     reports = [part for part in parts if part.startswith(_TITLE) or "State" in _fields(part)]  # Logs print ids too.
     report = next((part for part in reversed(reports) if part.startswith(title)), "")
-    count, job_id = len(reports), _fields(report).get("Job ID")
-    others = Words(
-        f"The file holds {count} reports, and only that of job {job_id} is read. Save each in a file of its own.",
-        f"文件中有 {count} 份报告，这里只读取了作业 {job_id} 的那一份。请把每份报告单独存为一个文件。",
-    )
-    return report, [others] * (count > 1)
+    if len(reports) > 1:
+        return report, [words("analysis.several_reports", count=len(reports), job=_fields(report).get("Job ID"))]
+    return report, []
 
 
 def _fields(text: str) -> dict[str, str]:
@@ -49,24 +35,22 @@ def _fields(text: str) -> dict[str, str]:
 
 def _number(text: str | None, then: str = "") -> float | None:
     found = re.search(f"({_NUMBER}){then}", text or "")
-    return float(found[1]) if found else None
+    return parse_reading(found[1]) if found else None
 
 
 def _sizes(text: str) -> list[float | None]:
-    """Slurm's GB are powers of two. Padded, so that the first two can always be taken."""
+    """Return the sizes in bytes, padded with None to at least two. Slurm's GB are powers of two."""
     found = re.findall(rf"({_NUMBER}) ?([kKMGTP]?)i?B", text)
     return [*(float(value) * 1024 ** " KMGTP".index(prefix.upper() or " ") for value, prefix in found), None, None]
 
 
 def _seconds(text: str | None) -> float | None:
-    found = re.search(r"(?:(\d{1,6})-)?(?:(\d{1,6}):)?(\d\d?):(\d\d)", text or "")
-    return (
-        sum(int(n or 0) * unit for n, unit in zip(found.groups(), (86400, 3600, 60, 1), strict=True)) if found else None
-    )
+    found = re.search(r"(\d{1,6}-)?\d{1,6}(:\d\d?){1,2}", text or "")
+    return slurm_seconds(found[0]) if found else None
 
 
 def read_seff(text: str) -> Analysis:
-    """seff gives totals for the job, so each node gets an equal part. NeSI's has its own names for the lines."""
+    """Read seff's totals, and share them equally between the nodes. NeSI's seff has its own names for the lines."""
     text, remarks = _last_report(text)
     fields = _fields(text)
     memory, _, allowed = _line(fields, "Memory Efficiency", "Mem Efficiency", "Peak Mem Utilisation").partition(" of ")
@@ -88,7 +72,8 @@ def read_seff(text: str) -> Analysis:
     elapsed, _, limit = _line(fields, "Job Wall-clock time", "Job Wall-time").partition(" of ")
     named = [replace(node, name=host, gpus=gpus) for host, gpus in _gpu_tables(text).items()]
     job = JobUsage(named + [node] * (count - len(named)), _seconds(elapsed), _seconds(limit))
-    remarks += [_PEAK] * ("Peak GPU Utilisation" in fields)
+    if "Peak GPU Utilisation" in fields:
+        remarks.append(words("analysis.peak_not_mean"))
     return _analysis("seff", fields, job, JobUsage(named or [node]), remarks)
 
 
@@ -97,16 +82,16 @@ def _line(fields: dict[str, str], *names: str) -> str:
 
 
 def _gpu_lines(fields: dict[str, str], nodes: int) -> list[GpuUsage]:
-    """One node's GPUs, from the lines that Aalto and NeSI add for the whole job."""
+    """Return one node's GPUs, from the lines that Aalto and NeSI add for the whole job."""
     use = _line(fields, "GPU Utilized", "Peak GPU Utilisation")
     used, total = _sizes(_line(fields, "GPU VRAM Utilized", "Peak GPU Memory Util"))[:2]
     has_gpu = bool(use or _number(fields.get("GPU BU")))  # CSC's bill shows a GPU even where its tables are missing.
     count = sum(map(int, re.findall(r"\(x(\d{1,4})\)", fields.get("GPUs reserved", "")))) or int(has_gpu)
-    return [GpuUsage("GPU", _number(use, " ?%"), used, total)] * min(-(-count // nodes), 64)
+    return [GpuUsage("GPU", _number(use, " ?%"), used, total)] * min(math.ceil(count / nodes), 64)
 
 
 def _gpu_tables(text: str) -> dict[str, list[GpuUsage]]:
-    """Each node's GPUs, from CSC's tables. A row is a host, a GPU, a mean, a deviation and a maximum."""
+    """Return each node's GPUs, from CSC's tables. A row is a host, a GPU, a mean, a deviation and a maximum."""
     tables: dict[str, dict[tuple[str, str], list[str]]] = {"load": {}, "memory": {}}
     table: dict[tuple[str, str], list[str]] = {}
     for cells in map(str.split, text.splitlines()):
@@ -162,7 +147,7 @@ def read_jobstats(text: str) -> Analysis:
 
 
 def _overall(text: str, fields: dict[str, str]) -> list[NodeUsage]:
-    """From the bars, for a report that has no figures for each node."""
+    """Read the bars of a report that has no figures for each node."""
     bars = {name: float(pct) for name, pct in re.findall(r"([CG]PU \w+)[ a-z]*\[[| ]*(\d{1,3})%\]", text)}
     requested, share = _sizes(fields.get("CPU Memory", ""))[0], bars.get("CPU memory")
     used = requested * share / 100 if requested and share is not None else None
@@ -173,13 +158,12 @@ def _overall(text: str, fields: dict[str, str]) -> list[NodeUsage]:
 def _analysis(kind: str, fields: dict[str, str], job: JobUsage, shown: JobUsage, remarks: list[Words]) -> Analysis:
     job_id, (state, _, ending) = fields.get("Job ID"), fields.get("State", "").partition(" (")
     code = _number(ending.partition("exit code")[2])
-    job.completed, job.out_of_memory = state == "COMPLETED", "host" if state.startswith("OUT_OF_ME") else None
+    job.completed, job.out_of_memory = state == "COMPLETED", state.startswith("OUT_OF_ME")
     facts = {
         "jobs": [{"job_id": job_id, "state": state, "exit_code": None if code is None else int(code)}],
         "elapsed_s": job.elapsed_s,
         "time_limit_s": job.time_limit_s,
         "nodes": [asdict(node) for node in shown.nodes],
     }
-    remarks = remarks + [TOO_LITTLE] * (not job.has_enough_data) + [DUTY_CYCLE] * bool(job.gpus)
-    headline = Words(f"Slurm job {job_id}: {state}.", f"Slurm 作业 {job_id}：{state}。")
-    return Analysis(kind, headline, facts, advise_job(job), [usage_table(shown)], remarks)
+    headline = words("analysis.slurm_job", job=job_id, state=state)
+    return Analysis(kind, headline, facts, advise_job(job), [usage_table(shown)], remarks + usage_remarks(job))

@@ -1,16 +1,16 @@
-"""A machine's GPUs, from the saved output of nvidia-smi, rocm-smi or amd-smi."""
+"""Reads a machine's GPUs, and any signs of a fault, from the saved output of nvidia-smi, rocm-smi or amd-smi."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from datetime import datetime
 from itertools import pairwise
 from typing import Any
 from xml.etree import ElementTree
 
-from agent.results.analysis import faults
-from agent.results.analysis.report import Analysis, Table, Tip, Unreadable, Words, cut_off
+from agent.core.messages import message
+from agent.results.analysis.report import Analysis, AnalysisTable, Tip, Unreadable, Words, cut_off, labels, words
 from agent.worker import smi
-from agent.worker.smi import COLUMN, Gpu, number
+from agent.worker.smi import COLUMN, Gpu, at, number
 
 _OWN_COLUMN = (
     r"(?:driver_version|gpu_name|vbios_version|compute_cap|pstate|(?:name|index)(?=, (?:name|index|uuid)\b)|"
@@ -22,18 +22,29 @@ CSV_HEADER = rf"^(?!.*\bpid\b) *(?:{COLUMN}, ?){{0,500}}{_OWN_COLUMN}(?: \[\S+\]
 _IDENTITY = ("uuid", "index", "pci.bus_id", "serial")
 _ROUND_S = 0.05  # One round of a loop stamps its GPUs within milliseconds of each other.
 _READINGS = ("memory_total_mib", "memory_used_mib", "utilization_pct", "temperature_c", "power_w")
-_SNAPSHOT = Words(
-    "This is one moment. Utilisation is the share of time in which any kernel ran, not how well it used the GPU.",
-    "这只是某一时刻的读数。利用率是有内核在运行的时间占比，并不代表 GPU 的使用效率。",
+WORST_FIRST = ("gpu_lost", "worn_memory", "memory_errors", "needs_reset", "throttled", "held_back")
+# NVML's bits from the lowest, named as in nvidia-smi's report.
+_REASONS = (
+    "gpu_idle",
+    "applications_clocks_setting",
+    "sw_power_cap",
+    "hw_slowdown",
+    "sync_boost",
+    "sw_thermal_slowdown",
+    "hw_thermal_slowdown",
+    "hw_power_brake_slowdown",
+    "display_clocks_setting",
 )
-_NO_IDENTITY = Words(
-    "Each row is counted as a GPU. If they are a loop's readings, add `index` to the query.",
-    "每一行都按一块 GPU 计。如果它们是循环采样的读数，请在查询中加上 `index`。",
-)
-_BY_TIME = Words(
-    "No column tells the GPUs apart, so their number is guessed from the timestamps. Add `index` to the query.",
-    "没有任何一列能区分各块 GPU，因此 GPU 数量是根据时间戳推测的。请在查询中加上 `index`。",
-)
+# These stand in the place of any reading.
+_ERRORS = {"GPU is lost": "gpu_lost", "GPU requires reset": "needs_reset"}
+# Each flag by its names in a query and in the XML.
+_FLAGS = {
+    "worn_memory": r"remapped_rows?[._]failure|.*sram[._]threshold_?[Ee]xceeded",
+    "needs_reset": r"remapped_rows?[._]pending|retired_pages\.pending|pending_(retirement|blacklist)|"
+    r"(reset_status\.)?(reset_required|drain_and_reset_recommended)|gpu_recovery_action",
+}
+_RAISED = re.compile(r"Yes|1|Drain.{0,20}|.{0,20}(Reset|Reboot)")
+_AMD_HEAT = ("prochot", "socket_thermal", "vr_thermal", "hbm_thermal")
 
 
 def read_nvidia_xml(text: str) -> Analysis:
@@ -44,7 +55,7 @@ def read_nvidia_xml(text: str) -> Analysis:
     except ElementTree.ParseError as error:
         raise cut_off(f"its XML is not valid ({error})") from error
     gpus = [_from_xml(gpu, index, root.findtext("driver_version")) for index, gpu in enumerate(root.findall("gpu"))]
-    return _analysis("nvidia_smi_xml", gpus, faults.unlisted(text))
+    return _analysis("nvidia_smi_xml", gpus, _unlisted(text))
 
 
 def _from_xml(gpu: ElementTree.Element, index: int, driver: str | None) -> Gpu:
@@ -65,8 +76,8 @@ def _from_xml(gpu: ElementTree.Element, index: int, driver: str | None) -> Gpu:
             *(f"{group}/{draw}" for draw in draws for group in ("gpu_power_readings", "power_readings"))
         ),
         "mig": {"Enabled": True, "Disabled": False}.get(gpu.findtext("mig_mode/current_mig", "")),
-        "reasons": faults.clock_reasons(fields),
-        "faults": list(faults.nvidia_faults(fields, _xml_errors(gpu), f"GPU {index}")),
+        "reasons": _clock_reasons(fields),
+        "faults": list(_nvidia_faults(fields, _xml_errors(gpu), f"GPU {index}")),
     }
 
 
@@ -74,23 +85,25 @@ def _xml_errors(gpu: ElementTree.Element) -> float:
     counts = [count for count in gpu.findall("ecc_errors/volatile/*") if "_uncorrectable" in count.tag]
     counts += gpu.findall("ecc_errors/volatile/double_bit/*")
     of_slices = sum(number(count.text) or 0 for count in gpu.findall("mig_devices//sram_uncorrectable"))
-    return faults.uncorrected({count.tag.replace("_uncorrectable", ""): count.text for count in counts}) or of_slices
+    return _uncorrected({count.tag.replace("_uncorrectable", ""): count.text for count in counts}) or of_slices
 
 
 def read_nvidia_csv(text: str) -> Analysis:
     start = re.search(CSV_HEADER, text, re.MULTILINE)
     assert start
     text = text[start.start() :]
-    doubts, rows = _check_end(text), smi.query_rows(text)
+    remarks, rows = _check_end(text), smi.query_rows(text)
     latest, guess = _last_readings(rows)
+    if guess and len(rows) > 1:
+        remarks.append(guess)
     gpus = [_from_csv(row, position) for position, row in enumerate(latest)]
-    analysis = _analysis("nvidia_smi_csv", gpus, faults.unlisted(text))
-    analysis.remarks[:0] = [*doubts, guess] if guess and len(rows) > 1 else doubts
+    analysis = _analysis("nvidia_smi_csv", gpus, _unlisted(text))
+    analysis.remarks[:0] = remarks
     return analysis
 
 
 def _check_end(text: str) -> list[Words]:
-    """nvidia-smi ends each row with a line feed, but a pasted file may lack the last one and still be whole."""
+    """Return a caution if the last value may be cut short. A pasted file can lack its last line feed and be whole."""
     *_, header = re.finditer(CSV_HEADER, text, re.MULTILINE)
     rows = text[header.end() :]
     last = rows.rpartition("\n")[2]
@@ -100,21 +113,15 @@ def _check_end(text: str) -> list[Words]:
     if last.count(",") < header[0].count(",") or not value:
         raise cut_off("its last row is shorter than the header")
     unit = column.partition("[")[2].rstrip("]")
-    if value.endswith(("]", "N/A")) or (unit and value.endswith(f" {unit}")):
+    if value.endswith(("]", "N/A", f" {unit}")):
         return []
-    shape = r"\d+\.\d\d" if unit == "W" else r"0x\w{16}" if "_reasons.active" in column else None
-    unit_lost = unit and re.search(r"\d (MiB|MHz|%|W)", rows)
-    if unit_lost or value.startswith("[") or (shape and not re.fullmatch(shape, value)):
-        raise cut_off("it ends inside its last value")
-    doubt = Words(
-        f"The file has no final line feed, so its last value may be cut short: {column} = {value[:80]}.",
-        f"文件末尾没有换行，最后一个值可能不完整：{column} = {value[:80]}。",
-    )
-    return [] if shape else [doubt]
+    if unit and re.search(r"\d (MiB|MHz|%|W)", rows):
+        raise cut_off("its last value has no unit, though others have")
+    return [words("analysis.last_value_may_be_cut", column=column, value=value[:80])]
 
 
 def _last_readings(rows: list[dict[str, str]]) -> tuple[list[dict[str, str]], Words | None]:
-    """A loop (-l) prints each GPU again and again, and a file may hold several queries. A guess has its caveat."""
+    """Return each GPU's last row, since a loop (-l) repeats them, and a caution if telling them apart is a guess."""
     for key in _IDENTITY:
         if not any(row.get(key, "N/A").startswith(("N/A", "[")) for row in rows):  # Errors come in brackets.
             latest: dict[str, dict[str, str]] = {}
@@ -124,18 +131,18 @@ def _last_readings(rows: list[dict[str, str]]) -> tuple[list[dict[str, str]], Wo
     try:
         times = [datetime.strptime(row["timestamp"], "%Y/%m/%d %H:%M:%S.%f") for row in rows[:1000]]
     except (KeyError, ValueError):
-        return rows, _NO_IDENTITY
+        return rows, words("analysis.each_row_a_gpu")
     gaps = [(later - earlier).total_seconds() for earlier, later in pairwise(times)]
     count = next((n for n, gap in enumerate(gaps, 1) if gap > max(_ROUND_S, max(gaps) / 2)), len(rows))
-    return rows[: len(rows) // count * count][-count:], _BY_TIME
+    return rows[: len(rows) // count * count][-count:], words("analysis.gpus_by_time")
 
 
 def _from_csv(row: dict[str, str], position: int) -> Gpu:
     gpu = smi.nvidia_gpu(row, position)
     prefix = "ecc.errors.uncorrected.volatile."
-    errors = faults.uncorrected({key.removeprefix(prefix): row[key] for key in row if key.startswith(prefix)})
-    found = list(faults.nvidia_faults(row, errors, f"GPU {gpu['index']}"))
-    return gpu | {"reasons": faults.clock_reasons(row), "faults": found}
+    errors = _uncorrected({key.removeprefix(prefix): row[key] for key in row if key.startswith(prefix)})
+    found = list(_nvidia_faults(row, errors, f"GPU {gpu['index']}"))
+    return gpu | {"reasons": _clock_reasons(row), "faults": found}
 
 
 def read_rocm_smi(text: str) -> Analysis:
@@ -144,7 +151,7 @@ def read_rocm_smi(text: str) -> Analysis:
 
 def read_amd_smi(text: str) -> Analysis:
     cards = smi.amd_cards(text)
-    found = (tip for card in cards for tip in faults.amd_faults(card, f"GPU {card['gpu']}"))
+    found = (tip for card in cards for tip in _amd_faults(card, f"GPU {card['gpu']}"))
     return _amd("amd_smi", [smi.amd_gpu(card) for card in cards], found)
 
 
@@ -160,16 +167,67 @@ def _analysis(kind: str, gpus: list[Gpu], found: Iterable[Tip]) -> Analysis:
     facts: dict[str, Any] = {"gpu_count": len(gpus), "driver": gpus[0]["driver"], "names": [g["name"] for g in gpus]}
     facts |= {key: [gpu[key] for gpu in gpus] for key in _READINGS}
     facts |= {"active_clock_reasons": [gpu.get("reasons") for gpu in gpus], "mig_enabled": [gpu["mig"] for gpu in gpus]}
-    rows: list[list[str | Words]] = [
+    rows = [
         [str(gpu["index"]), gpu["name"] or "–", *("–" if gpu[k] is None else f"{gpu[k]:,.0f}" for k in _READINGS)]
         for gpu in gpus
     ]
-    columns = [Words("gpu", "GPU"), Words("name", "型号"), Words("MiB", "显存 MiB"), Words("used", "已用")]
-    columns += [Words("load %", "利用率 %"), Words("°C", "°C"), Words("W", "W")]
-    driver = facts["driver"]
-    headline = Words(
-        f"GPUs: {len(gpus)}. Driver: {driver or 'unknown'}.", f"GPU：{len(gpus)} 块。驱动：{driver or '未知'}。"
-    )
+    table = AnalysisTable(words("analysis.readings"), labels("gpu", "model", *_READINGS), rows)
+    headline = words("analysis.gpus", count=len(gpus), driver=facts["driver"] or words("analysis.unknown"))
     advice = [*found, *(tip for gpu in gpus for tip in gpu.get("faults", ()))]
-    advice.sort(key=lambda tip: faults.GRAVEST_FIRST.index(tip.rule))
-    return Analysis(kind, headline, facts, advice, [Table(Words("Readings", "读数"), columns, rows)], [_SNAPSHOT])
+    advice.sort(key=lambda tip: WORST_FIRST.index(tip.rule))
+    return Analysis(kind, headline, facts, advice, [table], [words("analysis.snapshot")])
+
+
+def _clock_reasons(fields: Mapping[str, str]) -> list[str] | None:
+    """Return the active reasons for a lowered clock, from their fields or the mask. None if neither is there."""
+    named = ((re.fullmatch(r"clocks_(?:event|throttle)_reason(?:s\.|_)(\w+)", key), key) for key in fields)
+    states = {match[1]: fields[key] for match, key in named if match}
+    states.pop("supported", None)
+    if re.fullmatch(r"0x[0-9a-fA-F]{1,16}", mask := states.pop("active", "")):
+        states = dict.fromkeys(_REASONS, "") | states
+        states |= {name: "Active" for bit, name in enumerate(_REASONS) if int(mask, 16) >> bit & 1}
+    return sorted(name for name, state in states.items() if state == "Active") if states else None
+
+
+def _uncorrected(by_part: Mapping[str, str | None]) -> float:
+    """Count uncorrected errors. The parts overlap: `dram` is `device_memory`, and `sram` includes the others."""
+    counts = {part: number(text) or 0 for part, text in by_part.items()}
+    total, dram, memory, sram = (counts.pop(part, 0) for part in ("total", "dram", "device_memory", "sram"))
+    return max(total, max(dram, memory) + max(sram, sum(counts.values())))
+
+
+def _nvidia_faults(fields: Mapping[str, str], errors: float, place: str) -> Iterator[Tip]:
+    signs = {rule: error for error, rule in _ERRORS.items() if any(error in value for value in fields.values())}
+    for key, value in fields.items():
+        if _RAISED.fullmatch(value):
+            signs |= {rule: f"{key} = {value}" for rule, names in _FLAGS.items() if re.fullmatch(names, key)}
+    for rule, sign in signs.items():
+        yield Tip(rule, message("analysis.driver_reports", sign=sign), place)
+    # A card at its power limit, or idle, is doing as it should.
+    yield from _errors_and_slowdowns(
+        errors, [name for name in _clock_reasons(fields) or () if name.endswith("_slowdown")], place
+    )
+
+
+def _unlisted(text: str) -> Iterator[Tip]:
+    """Report a GPU that nvidia-smi could not open, for which it prints a message and no readings."""
+    if lost := re.search(r"^[ \t]*(Unable to determine the device handle.{0,200})", text, re.MULTILINE):
+        yield Tip("gpu_lost", message("analysis.gpu_unlisted", line=lost[1]))
+
+
+def _amd_faults(card: dict[str, Any], place: str) -> Iterator[Tip]:
+    counts = at(card, "ecc.total_uncorrectable_count ecc.total_uncorrectable double_bit_ecc")
+    active = [cause for cause in (*_AMD_HEAT, "ppt") if "ACTIVE" in at(card, f"throttle.{cause}_violation_status")]
+    yield from _errors_and_slowdowns(
+        max(number(n) or 0 for n in counts), [cause for cause in active if cause in _AMD_HEAT], place
+    )
+    # This flag is also up at the power limit (ppt), and always on some Radeons.
+    if not active and "THROTTLED" in at(card, "power.throttle_status"):
+        yield Tip("held_back", message("analysis.amd_throttled"), place)
+
+
+def _errors_and_slowdowns(errors: float, slowdowns: list[str], place: str) -> Iterator[Tip]:
+    if errors:
+        yield Tip("memory_errors", message("analysis.memory_errors", count=errors), place)
+    if reasons := ", ".join(slowdowns):
+        yield Tip("throttled", message("analysis.slowed_down", reasons=reasons), place)

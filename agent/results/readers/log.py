@@ -1,63 +1,94 @@
-"""`--metric`: numbers picked out of a log by regular expressions."""
+"""Reads the numbers that the patterns of `--metric` match in a log."""
 
-import json
+import math
 import re
 import shlex
-import subprocess
-import sys
-from dataclasses import asdict
+import time
+from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from agent.core.errors import UsageError
-from agent.core.text import decode, printable
-from agent.results.series import NUMBER, Series, axis_among, last_lines, parse_number
+from agent.core.messages import message
+from agent.core.text import END_BYTES, decode, printable, with_the_end
+from agent.results.curves import Series, axis_among
+from agent.results.numbers import NUMBER, parse_number
+from agent.results.readers.base import FileResults, ReadOptions, last_lines
+
+if TYPE_CHECKING:
+    import regex
 
 MAX_LOG_BYTES = 64 * 2**20
 TIMEOUT_S = 60
+MAX_REPEATS = 10**6  # `regex` unrolls x{n}, which takes about 300 bytes for each repeat.
 _MAGNITUDES = {"k": 1e3, "K": 1e3, "M": 1e6, "G": 1e9, "T": 1e12, "万": 1e4, "亿": 1e8}  # B may be bytes.
 _MAGNITUDE = re.compile(f"[{''.join(_MAGNITUDES)}](?![A-Za-z])")
-_MAIN = "import sys; sys.path.insert(0, sys.argv[1]); from agent.results.readers.log import _main; _main()"
 
 
 def refuse_bare(patterns: dict[str, str]) -> None:
-    """`loss=(\\S+)` reads like a pattern, but its `loss=` is the name, and the rest takes any number for the loss."""
+    """Reject a pattern that matches any number. In `--metric 'loss=(\\S+)'`, `loss=` is only the name."""
     for name, pattern in patterns.items():
         alone = [number for number in ("1", "1.5") if re.fullmatch(pattern, number)]
         if any(number in match[0] for number in alone for match in re.finditer(pattern, f"a {number} b")):
-            hint = f"Put the words before the number in it too: --metric {shlex.quote(f'{name}={name}={pattern}')}"
+            hint = f"Include the text that comes before the number: --metric {shlex.quote(f'{name}={name}={pattern}')}"
             raise UsageError("usage", f"The pattern of {name}, {pattern}, would match any number in the log.", hint)
 
 
-def scan(log: Path, patterns: dict[str, str]) -> dict[str, Series]:
-    """The series that were found. A pattern can backtrack for ever, and only a process can be stopped."""
-    command = [sys.executable, "-I", "-S", "-c", _MAIN, str(Path(__file__).parents[2]), str(log)]
+@dataclass
+class MetricReader:
+    options: ReadOptions
+    max_files: int = 1
+
+    def accepts(self, path: Path) -> bool:
+        return bool(self.options.patterns)
+
+    def read(self, path: Path) -> FileResults:
+        patterns, end = self.options.patterns, with_the_end(path)
+        axis = axis_among(list(patterns))
+        try:
+            found = _scan(end, patterns, axis)
+        except TimeoutError:
+            return FileResults(skipped=[("--metric", message("readers.pattern_timeout", seconds=TIMEOUT_S))])
+        results = FileResults.of_series({name: found[name] for name in patterns if name in found}, axis)
+        max_bytes = MAX_LOG_BYTES if end == path else END_BYTES
+        if path.stat().st_size > max_bytes:
+            results.skipped.append((None, message("readers.log_cut", mib=max_bytes / 2**20)))
+        results.skipped += [(name, message("readers.no_match")) for name in patterns if name not in found]
+        return results
+
+
+def _scan(log: Path, patterns: dict[str, str], axis: str | None) -> dict[str, Series]:
+    import regex  # Unlike `re`, it can stop a pattern that backtracks for ever.
+
+    for name in patterns:
+        if math.prod(max(int(count), 1) for count in re.findall(r"\{(\d+)", patterns[name])) > MAX_REPEATS:
+            raise ValueError(f"the --metric pattern of {name} has too many counted repeats; use + or * instead")
     try:
-        done = subprocess.run(command, input=json.dumps(patterns).encode(), capture_output=True, timeout=TIMEOUT_S)
-    except subprocess.TimeoutExpired as error:
-        raise ValueError(f"the patterns took over {TIMEOUT_S} s") from error
-    return {name: Series(**fields) for name, fields in json.loads(done.stdout).items()}
-
-
-def _main() -> None:
-    patterns = {name: re.compile(pattern) for name, pattern in json.load(sys.stdin).items()}
-    axis = axis_among(list(patterns))
+        compiled = {name: regex.compile(patterns[name]) for name in sorted(patterns, key=lambda name: name != axis)}
+    except regex.error as error:
+        raise ValueError(f"a --metric pattern is not valid: {error}") from error
+    deadline = time.monotonic() + TIMEOUT_S
     found: dict[str, Series] = {}
-    for line in last_lines(Path(sys.argv[2]), MAX_LOG_BYTES):
+    for line in last_lines(log, MAX_LOG_BYTES):
         text = printable(decode(line))
-        for name in sorted(patterns, key=lambda name: name != axis):
-            for match in patterns[name].finditer(text):
+        for name, pattern in compiled.items():
+            if (seconds_left := deadline - time.monotonic()) <= 0:
+                raise TimeoutError
+            for match in pattern.finditer(text, timeout=seconds_left):
                 if (value := _value(match)) is None:
                     continue
-                if "step" in match.re.groupindex:
+                if "step" in pattern.groupindex:
                     label, x = "step", parse_number(match["step"] or "")
+                elif axis and axis in found and name != axis:
+                    label, x = axis, found[axis].last
                 else:
-                    label, x = (axis, found[axis].last) if axis and axis in found and name != axis else ("", None)
+                    label, x = "", None
                 found.setdefault(name, Series(label)).add(x, value)
-    json.dump({name: asdict(found[name]) for name in patterns if name in found}, sys.stdout)
+    return found
 
 
-def _value(match: re.Match[str]) -> int | float | None:
-    """The group named `value`, else the first other than `step`, else the last number in the whole match."""
+def _value(match: "regex.Match[str]") -> int | float | None:
+    """Parse the group named `value`, or else the first other than `step`, or else the match's last number."""
     names = match.re.groupindex
     numbers = [names["value"]] if "value" in names else range(1, match.re.groups + 1)
     groups = [match[number] for number in numbers if number != names.get("step")]

@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 
 from agent.results.analysis import analyze
-from agent.results.analysis.nsight.commands import explain_refusal, export_commands, run_command
+from agent.results.analysis.nsight.commands import explain_error, export_commands, run_command
 from agent.results.analysis.nsight.stalls import Launch, analyze_launches
 from agent.results.analysis.usage import GIB, GpuUsage, JobUsage, NodeUsage, advise_job
 
@@ -179,9 +179,8 @@ def test_a_stall_is_traced_to_the_load_that_it_waits_for(tmp_path):
 
     analysis = analyze(tmp_path / "source.csv")
 
-    assert analysis.facts["kernel_names"] == ["scale(float *, int)"] and analysis.facts["top_stall_reason"] == [
-        "long_sb"
-    ]
+    assert analysis.facts["kernel_names"] == ["scale(float *, int)"]
+    assert analysis.facts["top_stall_reason"] == ["long_sb"]
     assert "#1 LDG.E.64 R4, [R2.64], awaited at #4 @P0 FMUL" in analysis.advice[0].evidence
 
 
@@ -200,7 +199,6 @@ def job(loads=(90,), gpu_gib=30, cores=8, cpu_pct=50, ram_gib=20, requested_gib=
         (job([0], samples=10), []),
         (job([0], samples=100, coverage=0.5), []),
         (job([0]), ["zero_gpu_use"]),
-        (job([0], torch_sees_gpu=False), ["gpu_not_visible"]),
         (job([0], cpu_pct=0), ["gpu_held_idle"]),
         (job([90, 0]), ["idle_gpus"]),
         (job([20]), ["low_gpu_use"]),
@@ -212,8 +210,8 @@ def job(loads=(90,), gpu_gib=30, cores=8, cpu_pct=50, ram_gib=20, requested_gib=
         (job([], ram_gib=30), ["too_many_cores"]),
         (job(time_limit_s=86400), ["too_much_time"]),
         (job(time_limit_s=86400, completed=False), []),
-        (job(elapsed_s=5, out_of_memory="gpu"), ["cuda_out_of_memory"]),
-        (job(out_of_memory="host"), ["killed_for_memory"]),
+        (job(elapsed_s=5, out_of_memory=True), ["killed_for_memory"]),
+        (job(out_of_memory=True), ["killed_for_memory"]),
     ],
 )
 def test_a_job_is_told_what_it_wasted(usage, rules):
@@ -221,12 +219,12 @@ def test_a_job_is_told_what_it_wasted(usage, rules):
 
 
 @pytest.mark.parametrize("tool", ["nsys", "ncu"])
-def test_nsight_is_given_the_program_as_it_is_and_its_refusals_are_explained(tool):
+def test_nsight_is_given_the_program_as_it_is_and_its_errors_are_explained(tool):
     assert run_command(tool, "out/p", ["python", "a b.py", "--set"])[-3:] == ["python", "a b.py", "--set"]
     assert all(any(file in word for word in command) for file, command in export_commands(tool, "out/p").items())
-    assert "PATH" in explain_refusal(tool, f"bash: line 1: {tool}: command not found").en
-    assert "SYS_ADMIN" in explain_refusal(tool, "==ERROR== ERR_NVGPUCTRPERM - The user does not have permission").en
-    assert explain_refusal(tool, "FileNotFoundError: No such file or directory: 'data.csv'") is None
+    assert "PATH" in explain_error(tool, f"bash: line 1: {tool}: command not found").en
+    assert "SYS_ADMIN" in explain_error(tool, "==ERROR== ERR_NVGPUCTRPERM - The user does not have permission").en
+    assert explain_error(tool, "FileNotFoundError: No such file or directory: 'data.csv'") is None
 
 
 def enter(p, name, us):
@@ -248,7 +246,8 @@ def test_an_annotation_holds_its_block_and_a_closure_is_not_the_optimizers(tmp_p
     analysis = p.analyze(tmp_path)
 
     (step,) = (frame for frame in analysis.tree.walk() if frame.name.startswith("Optimizer"))
-    assert step.total_us == 1800 and step.parent.name == STEP
+    assert step.total_us == 1800
+    assert step.parent.name == STEP
     assert ("unfused_optimizer" in [tip.rule for tip in analysis.advice]) != closure
 
 
@@ -268,7 +267,8 @@ def test_a_bound_leaves_out_what_the_profiler_adds_to_the_rest_of_the_step(tmp_p
 
     tip = p.analyze(tmp_path).advice[0]
 
-    assert (tip.rule, tip.saving_us) == ("input_pipeline", 1000) and tip.max_speedup == pytest.approx(1600 / 600, 0.01)
+    assert (tip.rule, tip.saving_us) == ("input_pipeline", 1000)
+    assert tip.max_speedup == pytest.approx(1600 / 600, 0.01)
 
 
 def test_a_frame_that_was_already_running_is_not_named_by_the_line_that_it_was_on(tmp_path):

@@ -47,7 +47,7 @@ def plain(path):
     return gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
 
 
-def refusal(read, content):
+def error_of(read, content):
     with pytest.raises(UsageError) as caught:
         read(content)
     return caught.value
@@ -57,7 +57,7 @@ def test_every_real_file_gives_its_facts_or_is_refused(corpus):
     first = {}
     for name, expected in json.loads((corpus / "expected.json").read_text())["files"].items():
         if expected["format"] not in READ or ("slurm" in name and name.endswith(".json")):
-            assert refusal(analyze, corpus / name).kind in ("wrong_form", "foreign"), name
+            assert error_of(analyze, corpus / name).kind in ("wrong_form", "foreign"), name
             continue
         analysis = analyze(corpus / name)
         first[name] = [tip["rule"] for tip in json.loads(json.dumps(analysis.as_json(), allow_nan=False))["advice"]]
@@ -84,8 +84,11 @@ def test_the_command_prints_ranked_advice_or_json_and_draws_a_flame_graph(user, 
     shown = user.type("analyze", trace, "--flame", "flame.png").stdout
     advice = user.json("analyze", trace)["advice"]
 
-    assert "1. launch_bound · " in shown and "nn.Module: BertLayer_0" in shown
-    assert advice[0]["place"].endswith("run_on_input") and advice[0]["max_speedup"] > 1 and advice[0]["action_zh"]
+    assert "1. launch_bound · " in shown
+    assert "nn.Module: BertLayer_0" in shown
+    assert advice[0]["place"].endswith("run_on_input")
+    assert advice[0]["max_speedup"] > 1
+    assert advice[0]["action_zh"]
     assert (user.root / "flame.png").read_bytes().startswith(b"\x89PNG")
     assert user.error("analyze", "missing.json")["kind"] == "no_file"
 
@@ -94,8 +97,8 @@ def test_the_command_prints_ranked_advice_or_json_and_draws_a_flame_graph(user, 
 def test_a_file_that_is_cut_off_says_so(read, corpus, name):
     content = plain(corpus / name)
 
-    assert refusal(read, content[: len(content) * (9 if "nvidia" in name else 5) // 10 - 3]).kind == "cut_off"
-    assert refusal(read, gzip.compress(content)[:-20]).kind == "cut_off"
+    assert error_of(read, content[: len(content) * (9 if "nvidia" in name else 5) // 10 - 3]).kind == "cut_off"
+    assert error_of(read, gzip.compress(content)[:-20]).kind == "cut_off"
 
 
 @pytest.mark.parametrize("name", SMALL)
@@ -124,16 +127,16 @@ def test_a_file_saved_on_windows_reads_the_same(read, corpus, name):
     ids=lambda value: repr(value)[:20],
 )
 def test_other_files_are_refused_with_their_cause(read, content, kind):
-    assert refusal(read, content).kind == kind
+    assert error_of(read, content).kind == kind
 
 
 def test_another_programs_database_and_a_huge_file_are_refused(tmp_path):
     sqlite3.connect(tmp_path / "other.db").execute("CREATE TABLE t (x)").connection.close()
 
-    assert refusal(analyze, tmp_path / "other.db").kind == "foreign"
+    assert error_of(analyze, tmp_path / "other.db").kind == "foreign"
     for start in (b"<nvidia_smi_log>", b'{"traceEvents": ['):
         (tmp_path / "huge").write_bytes(gzip.compress(start + b" " * 5 * 2**20))
-        assert refusal(lambda path: analyze(path, Limits(mib=1)), tmp_path / "huge").kind == "too_large"
+        assert error_of(lambda path: analyze(path, Limits(mib=1)), tmp_path / "huge").kind == "too_large"
 
 
 @settings(with_files, max_examples=250)
@@ -143,7 +146,7 @@ def test_another_programs_database_and_a_huge_file_are_refused(tmp_path):
         st.tuples(st.floats(0, 1), st.integers(0, 40), st.text('09-.,:"{}[]<>e \n', max_size=6)), max_size=4
     ),
 )
-def test_damage_gives_an_answer_or_a_refusal_and_never_a_crash(read, corpus, name, edits):
+def test_damage_gives_an_answer_or_an_error_and_never_a_crash(read, corpus, name, edits):
     content = plain(corpus / name)
     for share, removed, added in edits:
         at = int(share * len(content))
@@ -152,7 +155,8 @@ def test_damage_gives_an_answer_or_a_refusal_and_never_a_crash(read, corpus, nam
     try:
         assert json.dumps(read(content).as_json(), allow_nan=False)
     except UsageError as error:
-        assert edits and error.hint
+        assert edits
+        assert error.hint
 
 
 @settings(with_files, max_examples=60)
@@ -185,7 +189,8 @@ def test_a_short_query_in_a_loop_gives_each_gpus_last_reading_and_its_faults(rea
         header + "0, 1 MiB, Active, 0\n1, 2 MiB, Not Active, 0\n0, 3 MiB, Not Active, 2\n1, [N/A], Active, 0\n"
     )
 
-    assert analysis.facts["memory_used_mib"] == [3, None] and analysis.facts["names"] == [None, None]
+    assert analysis.facts["memory_used_mib"] == [3, None]
+    assert analysis.facts["names"] == [None, None]
     assert [(tip.rule, tip.place) for tip in analysis.advice] == [("memory_errors", "GPU 0"), ("throttled", "GPU 1")]
 
 
@@ -198,7 +203,9 @@ def test_the_notes_section_keeps_a_users_names_as_text(read, tmp_path, lang, hea
 
     section = render("profile.md.j2", tmp_path / "notes/note.md", lang, analysis=analysis, flame="run/flame.png")
 
-    assert section.startswith(heading) and "2.04x" in section and "](../run/flame.png)" in section
+    assert section.startswith(heading)
+    assert "2.04x" in section
+    assert "](../run/flame.png)" in section
     assert not any(text in section for text in ("<img", "[a](b)", "\n# 数据", ">|"))
     assert analysis.advice[0].as_advice().model_dump()["max_speedup"] == 2.042
 
@@ -253,5 +260,5 @@ def test_other_queries_and_versions_give_their_facts(read, text, facts):
 
 
 def test_a_query_with_no_header_or_half_a_number_is_refused(read):
-    assert refusal(read, "0, Tesla T4, 15360 MiB, 3 %\n").kind == "wrong_form"
-    assert refusal(read, "index, memory.used [MiB]\n0, 2048 MiB\n1, 20").kind == "cut_off"
+    assert error_of(read, "0, Tesla T4, 15360 MiB, 3 %\n").kind == "wrong_form"
+    assert error_of(read, "index, memory.used [MiB]\n0, 2048 MiB\n1, 20").kind == "cut_off"

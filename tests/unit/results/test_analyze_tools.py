@@ -105,19 +105,22 @@ def assert_cut_off(read, text):
     assert caught.value.kind == "cut_off"
 
 
+@pytest.mark.parametrize("text", ["index, clocks.sm [MHz]\n0, 1410 MHz\n1, 14", "index, memory.used [MiB]\n0, "])
+def test_a_last_value_that_lost_its_unit_or_all_its_digits_is_refused(read, text):
+    assert_cut_off(read, text)
+
+
 @pytest.mark.parametrize(
     "text",
     [
         "index, power.draw [W]\n0, 25",
         "index, power.draw [W]\n0, 250.1",
         "index, clocks_event_reasons.active\n0, 0x000000000000004",
-        "index, clocks.sm [MHz]\n0, 1410 MHz\n1, 14",
-        "index, memory.used [MiB]\n0, ",
         "index, pstate\n0, [GPU is",
     ],
 )
-def test_a_last_value_of_the_wrong_shape_is_refused(read, text):
-    assert_cut_off(read, text)
+def test_a_last_value_that_may_be_cut_gets_a_caution(read, text):
+    assert read(text).remarks[0].code == "analysis.last_value_may_be_cut"
 
 
 @pytest.mark.parametrize(
@@ -129,7 +132,7 @@ def test_a_last_value_of_the_wrong_shape_is_refused(read, text):
         ("index, memory.used [MiB]\n0, 2048\n1, 20\n", False),
         ("index, memory.used [MiB]\n0, 20 MiB", False),
         ("index, memory.used [MiB]\n0, 20\nroot@box:~# ", False),
-        ("memory.used [MiB], power.draw [W]\n20, 250.10", False),
+        ("memory.used [MiB], power.draw [W]\n20, 250.10", True),
         ("memory.used [MiB], power.draw [W]\n20, [N/A]", False),
         ("index, memory.used [MiB]\n0, 20\nUnable to determine the device handle for GPU1: Unknown Error", False),
     ],
@@ -138,16 +141,16 @@ def test_a_file_with_no_last_line_feed_is_read_and_doubted_unless_its_end_is_who
     analysis = read(text)
 
     assert analysis.facts["memory_used_mib"][-1] == 20
-    assert ("may be cut short" in analysis.remarks[0].en) == doubted
+    assert (analysis.remarks[0].code == "analysis.last_value_may_be_cut") == doubted
 
 
 @pytest.mark.parametrize(
     ("column", "cells", "count", "caveat"),
     [
-        ("timestamp", ["2024/01/01 00:00:00.000", "2024/01/01 00:00:01.000"], 1, "guessed from the timestamps"),
-        ("timestamp", ["2024/01/01 00:00:00.000", "2024/01/01 00:00:00.010"], 2, "guessed from the timestamps"),
-        ("timestamp", ["1/1/2024 0:00", "1/1/2024 0:01"], 2, "Each row is counted"),
-        ("serial", ["[N/A]", "[N/A]"], 2, "Each row is counted"),
+        ("timestamp", ["2024/01/01 00:00:00.000", "2024/01/01 00:00:01.000"], 1, "analysis.gpus_by_time"),
+        ("timestamp", ["2024/01/01 00:00:00.000", "2024/01/01 00:00:00.010"], 2, "analysis.gpus_by_time"),
+        ("timestamp", ["1/1/2024 0:00", "1/1/2024 0:01"], 2, "analysis.each_row_a_gpu"),
+        ("serial", ["[N/A]", "[N/A]"], 2, "analysis.each_row_a_gpu"),
         ("timestamp", ["2024/01/01 00:00:00.000"], 1, None),
         ("index", ["0", "0"], 1, None),
     ],
@@ -156,7 +159,7 @@ def test_a_count_of_gpus_that_is_a_guess_says_so(read, column, cells, count, cav
     analysis = read(f"{column}, utilization.gpu [%]\n" + "".join(f"{cell}, 5 %\n" for cell in cells))
 
     assert analysis.facts["gpu_count"] == count
-    assert [caveat in remark.en for remark in analysis.remarks[:-1]] == [True] * bool(caveat)
+    assert [remark.code for remark in analysis.remarks[:-1]] == ([caveat] if caveat else [])
 
 
 @pytest.mark.parametrize("gap", ["\n", ""])
@@ -173,8 +176,10 @@ def test_of_several_reports_one_is_read_and_a_remark_says_which(read, corpus, fi
     texts = [(corpus / f"slurm/{name}.txt").read_text().rstrip() for name in (first, second)]
     alone, both = read(texts[chosen]), read(gap.join(texts))
 
-    assert both.facts == alone.facts and both.remarks[1:] == alone.remarks
-    assert "2 reports" in both.remarks[0].en and alone.facts["jobs"][0]["job_id"] in both.remarks[0].en
+    assert both.facts == alone.facts
+    assert both.remarks[1:] == alone.remarks
+    assert "2 reports" in both.remarks[0].en
+    assert alone.facts["jobs"][0]["job_id"] in both.remarks[0].en
 
 
 def test_two_jobstats_reports_do_not_share_nodes(read, corpus):
@@ -228,7 +233,8 @@ def test_nesis_newer_seff_gives_its_gpu_and_says_that_the_use_is_a_peak(read):
     (node,) = analysis.facts["nodes"]
     assert (node["cpu_pct"], node["memory_used_bytes"]) == (50, 2**19)
     assert [list(gpu.values()) for gpu in node["gpus"]] == [["GPU", 12, 20 * 2**30, 40 * 2**30]]
-    assert tips(analysis) == [("low_gpu_use", "GPU")] and "peak" in analysis.remarks[0].en
+    assert tips(analysis) == [("low_gpu_use", "GPU")]
+    assert analysis.remarks[0].code == "analysis.peak_not_mean"
 
 
 CSC = """Job ID: 9

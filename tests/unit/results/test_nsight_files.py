@@ -8,8 +8,8 @@ import pytest
 
 from agent.core.errors import UsageError
 from agent.results.analysis import analyze
-from agent.results.analysis.nsight import numerals
 from agent.results.analysis.nsight.commands import export_commands, run_command
+from agent.results.numbers import locale_parser
 
 # What stands for the group mark and the decimal mark.
 LOCALES = [",.", ".,", " ,", "\u00a0,", "\u202f,", "\u2019."]
@@ -51,7 +51,7 @@ def read(tmp_path):
     return read
 
 
-def refusal(read, *arguments):
+def error_of(read, *arguments):
     with pytest.raises(UsageError) as caught:
         read(*arguments)
     return caught.value
@@ -64,7 +64,7 @@ def test_every_locale_gives_the_same_figures(read, marks):
     assert (details["duration_us"], details["limiter"]) == ([1_013_490.336], ["memory"])
     assert (raw["duration_us"], raw["limiter"]) == ([628.032], [None])
     assert (summary["kernel_count"], summary["kernel_total_ns"]) == (1203, 22_000_000)
-    assert refusal(read, SUMMARY.partition("     19")[0], marks).kind == "cut_off"
+    assert error_of(read, SUMMARY.partition("     19")[0], marks).kind == "cut_off"
 
 
 @pytest.mark.parametrize(
@@ -81,7 +81,7 @@ def test_every_locale_gives_the_same_figures(read, marks):
     ],
 )
 def test_a_number_that_could_be_either_follows_its_file(cells, first):
-    assert numerals.reader(cells)(cells[0]) == first
+    assert locale_parser(cells)(cells[0]) == first
 
 
 @pytest.mark.parametrize("tool", ["nsys", "ncu"])
@@ -93,7 +93,7 @@ def test_only_the_export_is_given_a_locale(tool):
 def test_text_that_ends_inside_a_table_gives_no_figure(read):
     rows = range(DETAILS.index("70;25") + 1, DETAILS.index("9;97") + 5)
 
-    assert {refusal(read, DETAILS[:end] + ending).kind for end in rows[::5] for ending in ("", "\n")} == {"cut_off"}
+    assert {error_of(read, DETAILS[:end] + ending).kind for end in rows[::5] for ending in ("", "\n")} == {"cut_off"}
     assert read(DETAILS + "    OPT   Est. Speedup: 5%\n\nseconds  12").facts == read(DETAILS).facts
 
 
@@ -122,7 +122,7 @@ def test_each_format_of_nsys_stats_gives_the_kernels(read, form):
 
     for facts in (read(kernels).facts, read(several).facts):
         assert (facts["kernel_count"], facts["kernel_total_ns"], facts["top_kernel"]) == (9, 4004, "a<b|c, d[1]>")
-    assert refusal(read, kernels[: kernels.index("1.001") + 3]).kind == "cut_off"
+    assert error_of(read, kernels[: kernels.index("1.001") + 3]).kind == "cut_off"
 
 
 AVERAGED = """\
@@ -148,9 +148,11 @@ AVERAGED = """\
     ids=lambda value: value[:12],
 )
 def test_a_whole_file_in_another_form_is_not_called_cut_off(read, text, cause, command):
-    error = refusal(read, text)
+    error = error_of(read, text)
 
-    assert error.kind == "wrong_form" and cause in error.message and command in error.hint
+    assert error.kind == "wrong_form"
+    assert cause in error.message
+    assert command in error.hint
 
 
 def test_a_metric_is_known_by_its_label_and_name_together(read):
@@ -187,10 +189,12 @@ def test_a_gpu_that_runs_graphs_is_busy(tmp_path, eager):
     analysis = replays(tmp_path / "r.sqlite", eager)
 
     facts = analysis.facts
-    assert analysis.advice == [] and facts["time_split_us"]["compute"] == facts["gpu_busy_us"] == 12_000 + 120 * eager
+    assert analysis.advice == []
+    assert facts["time_split_us"]["compute"] == facts["gpu_busy_us"] == 12_000 + 120 * eager
     assert (facts["kernel_count"], facts["top_kernel"]) == ((12, "elementwise_kernel") if eager else (0, None))
-    assert facts["bottom_up"][0]["name"] == "CUDA graph 2" and "12 CUDA graph" in analysis.headline.en
-    assert ["--cuda-graph-trace=node" in remark.en for remark in analysis.remarks] == [True]
+    assert facts["bottom_up"][0]["name"] == "CUDA graph 2"
+    assert "12 CUDA graph" in analysis.headline.en
+    assert [remark.code for remark in analysis.remarks] == ["trace.whole_graphs"]
 
 
 def test_a_real_wait_between_graphs_is_still_found(tmp_path):

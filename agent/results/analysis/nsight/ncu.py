@@ -6,9 +6,10 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 
-from agent.results.analysis.nsight import numerals, sass
+from agent.results.analysis.nsight import sass
 from agent.results.analysis.nsight.stalls import Launch, analyze_launches
-from agent.results.analysis.report import Analysis, Unreadable, cut_off, number
+from agent.results.analysis.report import Analysis, Unreadable, cut_off
+from agent.results.numbers import locale_parser, parse_reading
 
 SAMPLED_VALUES = 10_000
 _MICROSECONDS = {"ns": 1e-3, "us": 1, "ms": 1e3, "s": 1e6, "nsecond": 1e-3, "usecond": 1, "msecond": 1e3, "second": 1e6}
@@ -61,7 +62,7 @@ class _Metrics:
             self._wanted.append((launch, metric, unit, text))
 
     def record(self) -> None:
-        read = numerals.reader(self._sample)
+        read = locale_parser(self._sample)
         for launch, metric, unit, text in self._wanted:
             if (value := read(text)) is not None and value >= 0:
                 _record(launch, metric, unit, value)
@@ -78,13 +79,13 @@ def _record(launch: Launch, metric: str, unit: str, value: float) -> None:
 
 
 def _record_rule(launch: Launch, description: str) -> None:
-    """Older details pages give the SM count only in a rule's words."""
+    """Take the SM count from a rule's text, the only place where older details pages give it."""
     if sms := re.search(r"the GPU's (\d{1,4}) multiprocessors", description):
         launch.sms = int(sms[1])
 
 
 def _rows(text: str, first: str) -> Iterator[list[str]]:
-    """From the first line that matches: a live run prints the program's output before its report."""
+    """Parse CSV from the first line that matches. A live run prints the program's output before its report."""
     start = re.search(first, text, re.MULTILINE)
     assert start
     # A line with no comma is a message, unless it is the last and unfinished.
@@ -125,7 +126,7 @@ def read_csv(text: str) -> Analysis:
 
 
 def read_text(text: str) -> Analysis:
-    """The details page as ncu prints it by default."""
+    """Read the details page as ncu prints it by default."""
     launches: list[Launch] = []
     metrics, in_table, unclosed = _Metrics(), False, False
     for line in text.splitlines():
@@ -164,13 +165,8 @@ def read_source(text: str) -> Analysis:
             raise cut_off("a row is shorter than the header")
         elif header:
             cells = dict(zip(header, row, strict=False))
-            stalls = Counter(
-                {
-                    column[6:]: int(number(cell) or 0)
-                    for column, cell in cells.items()
-                    if re.fullmatch(r"stall_\w+", column)
-                }
-            )
+            columns = (column for column in header if re.fullmatch(r"stall_\w+", column))
+            stalls = Counter({name.removeprefix("stall_"): int(parse_reading(cells[name]) or 0) for name in columns})
             listings[-1].append(sass.Instruction(" ".join(cells["Source"].split()), +stalls))
     for launch, listing in zip(launches, listings, strict=True):
         for instruction in listing:

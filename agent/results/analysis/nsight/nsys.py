@@ -11,8 +11,8 @@ from typing import Any
 
 from agent.results.analysis.nsight.nsys_stats import kernel_facts
 from agent.results.analysis.report import Analysis, Limits, Unreadable, cut_off
-from agent.results.analysis.trace.events import Call, Device, Kind, Trace, Work
-from agent.results.analysis.trace.summary import NO_STACKS, analyze_trace
+from agent.results.analysis.trace.events import HostCall, Kind, Trace, TraceDevice, Work
+from agent.results.analysis.trace.summary import analyze_trace
 
 MAGIC = b"SQLite format 3\0"
 _ACTIVITY = "CUPTI_ACTIVITY_KIND_"
@@ -30,7 +30,7 @@ def read_sqlite(path: Path, limits: Limits) -> Analysis:
     analysis.kind = "nsys_sqlite"
     top, top_ns = totals.most_common(1)[0] if totals else (None, None)
     analysis.facts |= kernel_facts(analysis.facts["kernel_count"], totals.total(), top, top_ns)
-    analysis.remarks = [remark for remark in analysis.remarks if remark != NO_STACKS]
+    analysis.remarks = [remark for remark in analysis.remarks if remark.code != "trace.no_stacks"]
     return analysis
 
 
@@ -41,7 +41,7 @@ class _Export:
         self._limits, self._events = limits, 0
 
     def _rows(self, table: str, columns: str) -> Iterator[Any]:
-        """A table exists only if something was recorded in it, and its columns depend on the version."""
+        """Select the columns. A table is missing if nothing was recorded in it, and columns vary by version."""
         if table not in self._tables:
             return iter(())
         self._events += self._database.execute(f"SELECT count(*) FROM {table}").fetchone()[0]
@@ -57,7 +57,7 @@ class _Export:
         names = {key: sys.intern(value) for key, value in self._rows("StringIds", "id value")}
         trace, totals, sms = Trace(), Counter[str](), {}
         for key, name, major, count in self._rows("TARGET_INFO_GPU", "id name computeMajor smCount"):
-            trace.devices[key], sms[key] = Device(name, major), count
+            trace.devices[key], sms[key] = TraceDevice(name, major), count
 
         def add(name: str, kind: Kind, row: list[Any], blocks_per_sm: float | None = None) -> None:
             start, end, device, correlation, process = row
@@ -70,7 +70,8 @@ class _Export:
             totals[names[name]] += row[1] - row[0]
             add(names[name], Kind.KERNEL, row, x * y * z / sms[row[2]] if x and sms.get(row[2]) else None)
         for *row, direction, source, target in self._rows(f"{_ACTIVITY}MEMCPY", f"{shared} copyKind srcKind dstKind"):
-            add(f"Memcpy {_DIRECTIONS.get(direction, '')}" + " (Pageable)" * (0 in (source, target)), Kind.COPY, row)
+            name = f"Memcpy {_DIRECTIONS.get(direction, '')}"
+            add(f"{name} (Pageable)" if 0 in (source, target) else name, Kind.COPY, row)
         for row in self._rows(f"{_ACTIVITY}MEMSET", shared):
             add("Memset", Kind.COPY, row)
         # By default nsys records a graph's run here, and none of its kernels.
@@ -84,12 +85,12 @@ class _Export:
         trace.start, trace.end = min(work.start for work in trace.work), max(work.end for work in trace.work)
         return trace, totals
 
-    def _calls(self, names: dict[int, str]) -> Iterator[Call]:
+    def _calls(self, names: dict[int, str]) -> Iterator[HostCall]:
         for start, end, tid, key, name in self._rows(f"{_ACTIVITY}RUNTIME", "start end globalTid correlationId nameId"):
             process = (tid or 0) >> 24
-            yield Call(names.get(name, ""), Kind.RUNTIME, start / 1e3, end / 1e3, (process, tid), (process, key))
+            yield HostCall(names.get(name, ""), Kind.RUNTIME, start / 1e3, end / 1e3, (process, tid), (process, key))
         for start, end, tid, text, key in self._rows("NVTX_EVENTS", "start end globalTid text textId"):
             # emit_nvtx() appends numbers that would make each range unique.
             if end and (name := re.split(r", (?:seq|op_id|sizes) = ", text or names.get(key, ""))[0]):
                 kind = Kind.OPERATOR if name.startswith("aten::") else Kind.ANNOTATION
-                yield Call(name, kind, start / 1e3, end / 1e3, ((tid or 0) >> 24, tid))
+                yield HostCall(name, kind, start / 1e3, end / 1e3, ((tid or 0) >> 24, tid))

@@ -41,7 +41,7 @@ def _registers(text: str, width: int = 1) -> set[str]:
 
 
 def _parse(text: str) -> tuple[str, set[str], set[str]]:
-    """The opcode, the registers written, and those read."""
+    """Return the opcode, the registers written, and those read."""
     guard, _, body = text.partition(" ") if text.startswith("@") else ("", "", text)
     mnemonic, _, operands = body.partition(" ")
     opcode, *modifiers = mnemonic.split(".")
@@ -57,7 +57,7 @@ def _parse(text: str) -> tuple[str, set[str], set[str]]:
 
 
 def blame(listing: list[Instruction]) -> list[Blame]:
-    """For each reason, the instruction that causes the most of it."""
+    """Return, for each reason, the instruction that causes the most of it."""
     parsed = [_parse(instruction.text) for instruction in listing]
     # In a loop, a register's last writer may come later in the listing.
     writer = {register: at for at, (_, written, _) in enumerate(parsed) for register in written}

@@ -11,11 +11,11 @@ import msgspec
 from msgspec import Struct, field
 
 from agent.results.analysis.report import Limits, Unreadable, cut_off
-from agent.results.analysis.trace.events import Call, Device, Kind, Trace, Work
+from agent.results.analysis.trace.events import HostCall, Kind, Trace, TraceDevice, Work
 
 PIECE_BYTES = 2**20
 MAX_PIECE_BYTES = 64 * 2**20
-WEIGHED_FROM_BYTES = 32 * 2**20
+COUNTED_FROM_BYTES = 32 * 2**20
 _MAX_US = 1e19
 _OPENING = re.compile(
     rb'"traceEvents"\s*:\s*\[|\A\s*\[(?=\s*(\]\s*\Z|\{[^{}]{0,10000}(\{[^{}]*\}[^{}]{0,999})?"ph"\s*:))'
@@ -37,7 +37,6 @@ class _Arguments(Struct, gc=False):
     device: int | str | None = None
     sequence: int | None = field(name="Sequence number", default=None)
     forward_thread: int | None = field(name="Fwd thread id", default=None)
-    stack: str | None = field(name="Call stack", default=None)
     blocks_per_sm: float | None = field(name="blocks per SM", default=None)
 
 
@@ -104,10 +103,8 @@ def read_trace(head: bytes, stream: io.BufferedIOBase, limits: Limits) -> Trace:
             else:
                 key = event.pid, event.tid
                 thread = threads.get(key) or threads.setdefault(key, (event.pid, str(event.tid)))
-                stack, backward = args.stack and sys.intern(args.stack), bool(args.forward_thread)
-                trace.calls.append(
-                    Call(name, kind, start, end, thread, args.correlation, args.sequence, backward, stack)
-                )
+                backward = bool(args.forward_thread)
+                trace.calls.append(HostCall(name, kind, start, end, thread, args.correlation, args.sequence, backward))
         limits.check(events=len(trace.calls) + len(trace.work))
     if origin is None:
         raise Unreadable("empty", "is a trace with no timed events", "Profile a window in which torch does some work.")
@@ -125,19 +122,19 @@ def _time(text: str) -> float:
     try:
         return float(text)
     except ValueError:
-        raise cut_off("an event's time is no number") from None
+        raise cut_off("an event's time is not a number") from None
 
 
 def _pieces(head: bytes, stream: io.BufferedIOBase, trace: Trace, limits: Limits) -> Iterator[list[_Event]]:
-    """The events, in runs. The devices, which may come before them or after, go into `trace`."""
+    """Yield the events in batches. The devices, which may come before them or after, go into `trace`."""
     opening = _OPENING.search(head)
     assert opening
     before, pending, total = head[: opening.end()], head[opening.end() :], 0
     wanted = PIECE_BYTES
     limits.check(size=len(head))
     while more := stream.read(wanted):
-        if total < WEIGHED_FROM_BYTES <= total + len(more):
-            _weigh_the_rest(stream, limits, len(trace.calls) + len(trace.work))
+        if total < COUNTED_FROM_BYTES <= total + len(more):
+            _count_the_rest(stream, limits, len(trace.calls) + len(trace.work))
         total += len(more)
         limits.check(size=len(head) + total)
         events, pending = _whole_events(pending)
@@ -154,12 +151,12 @@ def _pieces(head: bytes, stream: io.BufferedIOBase, trace: Trace, limits: Limits
     except msgspec.DecodeError as error:
         reason = str(error).partition(" (byte")[0].partition(" - at")[0]
         raise cut_off("its JSON stops in the middle" if "truncated" in reason else reason) from error
-    trace.devices = {card.id: Device(card.name, card.compute_major) for card in document.device_properties or ()}
+    trace.devices = {card.id: TraceDevice(card.name, card.compute_major) for card in document.device_properties or ()}
     yield document.trace_events
 
 
-def _weigh_the_rest(stream: io.BufferedIOBase, limits: Limits, events: int) -> None:
-    """Counting is far quicker than parsing and takes no memory, so a huge trace is refused before it costs either."""
+def _count_the_rest(stream: io.BufferedIOBase, limits: Limits, events: int) -> None:
+    """Check the limits early by counting the remaining events, which is far quicker than parsing them."""
     at = stream.tell()
     while more := stream.read(PIECE_BYTES):
         events += more.count(b'"X"')
@@ -168,7 +165,7 @@ def _weigh_the_rest(stream: io.BufferedIOBase, limits: Limits, events: int) -> N
 
 
 def _whole_events(text: bytes) -> tuple[list[_Event], bytes]:
-    """Split after a late event. A cut inside a string or an inner list leaves no valid JSON, so is found out."""
+    """Return the complete events and the remaining text. A split inside a string or a list fails to parse."""
     cuts = list(_BETWEEN.finditer(text, max(0, len(text) - 2**14))) or list(_BETWEEN.finditer(text))
     for cut in cuts[:-9:-1]:
         with suppress(msgspec.DecodeError):
@@ -182,14 +179,14 @@ def _decode(text: bytes, shape: type[T]) -> T:
         try:
             decoded: T = msgspec.json.decode(text, **options)
         except (msgspec.DecodeError, UnicodeDecodeError):
-            decoded = msgspec.json.decode(_mended(text), **options)
+            decoded = msgspec.json.decode(_repaired(text), **options)
     except RecursionError:
         raise cut_off("its JSON is nested too deeply") from None
     return decoded
 
 
-def _mended(text: bytes) -> bytes:
-    """Some releases of torch print names and floats as they are, which is not always JSON."""
+def _repaired(text: bytes) -> bytes:
+    """Make valid JSON of names and floats that some releases of torch print unescaped."""
     text = text.decode(errors="replace").encode().translate(bytes.maketrans(bytes(range(32)), b" " * 32))
     text = re.sub(rb'\\(["\\/]|u[0-9a-fA-F]{4})|\\', lambda escape: escape[0] if escape[1] else b"/", text)
     return re.sub(rb'": ?-?(inf|nan|Infinity|NaN)\b', b'": null', text)

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from operator import attrgetter
 
-from agent.results.analysis.trace.events import ON_GPU, Call, Kind, Trace
-from agent.results.analysis.trace.frames import NO_LINE, mend_lines
+from agent.results.analysis.trace.events import ON_GPU, HostCall, Kind, Trace
+from agent.results.analysis.trace.frames import NO_LINE, fix_line_numbers
 
-MAX_DEPTH = 200  # Deeper calls are counted in their ancestor.
+MAX_DEPTH = 200  # Deeper calls are counted in tmain ancestor.
 UNATTRIBUTED = "(unattributed)"
 _FUNCTION = re.compile(r"(?:.*(?:site|dist)-packages/|.*/lib/python[\d.]+/)?(.*)\(\d+\): ")
 # torch cuts sys.path off a file's name, so an installed package can be told from the user's only by its name.
@@ -67,23 +67,25 @@ class Frame:
 
     @property
     def place(self) -> str | None:
-        operator = self.operator.name + " (backward)" * self.backward if self.operator else None
+        operator = self.operator.name if self.operator else None
+        if operator and self.backward:
+            operator += " (backward)"
         return " → ".join(filter(None, (self.caller, operator))) or None
 
     @property
     def is_wrapper(self) -> bool:
-        """It only passes its time on, and is not the user's last call, a module or the operator called."""
-        heir = next((child for child in self.children.values() if child.total_us >= 0.98 * self.total_us), None)
-        if heir is None or self.parent is None or self.operator is self or "nn.Module" in self.name:
+        """Whether to hide it: one child has nearly all its time, and it is not a module or a call worth naming."""
+        main = next((child for child in self.children.values() if child.total_us >= 0.98 * self.total_us), None)
+        if main is None or self.parent is None or self.operator is self or "nn.Module" in self.name:
             return False
         if self.backward and not self.parent.backward:
             return False  # Without it, backward work would pass for its forward operator's.
         if self.kind is Kind.PYTHON and self.total_us < 0.9 * self.parent.total_us:
             return False  # It tells this branch from its siblings.
-        return self.name != self.source or heir.name == heir.source
+        return self.name != self.source or main.name == main.source
 
     def enter(self, name: str, kind: Kind) -> "Frame":
-        """The frame of a call made from this one. torch's own plumbing gets none."""
+        """Return the frame of a call made from this one. torch's internal calls get none of their own."""
         if name not in self._steps:
             self._steps[name] = self._new_step(name, kind)
         return self._steps[name]
@@ -107,7 +109,7 @@ class Frame:
         return self.children[name]
 
     def walk(self) -> Iterator["Frame"]:
-        """Callers come before what they call."""
+        """Yield every frame, callers first."""
         pending = [self]
         while pending:
             yield (frame := pending.pop())
@@ -123,7 +125,7 @@ class Frame:
 
 @functools.lru_cache(maxsize=2**14)
 def _classify(name: str, kind: Kind) -> tuple[str, str, Activity | None]:
-    """The name to show, whose code it is, and what it begins."""
+    """Return the name to show, whose code it is, and the activity that it starts."""
     if kind in ON_GPU:
         return name, "device", None
     name = name[:500]
@@ -154,15 +156,15 @@ class Thread:
 
     times: list[float] = field(default_factory=list)
     frames: list[Frame] = field(default_factory=list)
-    open: list[tuple[float, Call, Frame]] = field(default_factory=list)  # With its end, innermost last.
+    open: list[tuple[float, HostCall, Frame]] = field(default_factory=list)  # With its end, innermost last.
 
     def close_until(self, time: float, root: Frame) -> None:
         while self.open and self.open[-1][0] <= time:
             self.times.append(self.open.pop()[0])
             self.frames.append(self.open[-1][2] if self.open else root)
 
-    def leave_opener(self, annotation: Call) -> None:
-        """`with record_function(...)` begins inside `__enter__`, and outlasts it."""
+    def leave_opener(self, annotation: HostCall) -> None:
+        """Close the `__enter__` frames of `with record_function(...)`, which begins inside them and outlasts them."""
         while self.open and self.open[-1][1].kind is Kind.PYTHON and self.open[-1][0] < annotation.end:
             self.open.pop()
 
@@ -177,22 +179,22 @@ class Sync:
 
 
 @dataclass
-class Context:
+class CallTree:
     root: Frame
     threads: dict[Hashable, Thread]
     syncs: list[Sync]
 
 
-def attribute(trace: Trace) -> Context:
+def attribute(trace: Trace) -> CallTree:
     """Nest the host's calls, and give each piece of GPU work the frame in which it was launched."""
     root = Frame("all", Kind.ANNOTATION)
-    context = Context(root, {}, [])
-    launches: dict[Hashable, tuple[Call, Frame]] = {}
+    context = CallTree(root, {}, [])
+    launches: dict[Hashable, tuple[HostCall, Frame]] = {}
     forward: dict[tuple[Hashable, int], Frame] = {}
     wanted = {work.correlation for work in trace.work} - {None}
     trace.calls.sort(key=attrgetter("end"), reverse=True)
     trace.calls.sort(key=attrgetter("start"))
-    mend_lines(trace.calls)
+    fix_line_numbers(trace.calls)
     annotation, runtime = Kind.ANNOTATION, Kind.RUNTIME  # Looking a member up is slow in Python 3.11.
     for call in trace.calls:
         if call.name.startswith("ProfilerStep#"):  # It begins and ends inside other calls.
@@ -207,8 +209,6 @@ def attribute(trace: Trace) -> Context:
             frame = forward.get((call.thread[0], call.sequence), parent).enter(call.name, call.kind)
             frame.backward = True
         else:
-            for function in reversed(call.stack.split(";")) if call.stack and parent is root else ():
-                parent = parent.enter(function, Kind.PYTHON) if function else parent
             frame = parent.enter(call.name, call.kind)
             if call.sequence is not None and not call.backward:
                 forward[call.thread[0], call.sequence] = frame  # The last to see a number is the one that took it.

@@ -25,7 +25,7 @@ ON_GPU = (Kind.KERNEL, Kind.COPY, Kind.GRAPH)
 
 
 # There are millions of these and none is in a cycle, so the garbage collector need not visit them.
-class Call(Struct, gc=False):
+class HostCall(Struct, gc=False):
     """An interval on a thread of the host."""
 
     name: str
@@ -36,7 +36,6 @@ class Call(Struct, gc=False):
     correlation: Hashable = None
     sequence: int | None = None  # Autograd's number, shared by an operator and its backward.
     backward: bool = False
-    stack: str | None = None  # Older traces give Python's frames this way, innermost first.
 
 
 class Work(Struct, gc=False):
@@ -49,20 +48,20 @@ class Work(Struct, gc=False):
     device: Hashable
     correlation: Hashable = None
     blocks_per_sm: float | None = None
-    launch: Call | None = None
+    launch: HostCall | None = None
     frame: "Frame | None" = None
 
 
 @dataclass
-class Device:
+class TraceDevice:
     name: str | None = None
     capability: int | None = None  # The major number.
 
 
 @dataclass
 class Trace:
-    calls: list[Call] = field(default_factory=list)
+    calls: list[HostCall] = field(default_factory=list)
     work: list[Work] = field(default_factory=list)
-    devices: dict[Hashable, Device] = field(default_factory=dict)
+    devices: dict[Hashable, TraceDevice] = field(default_factory=dict)
     start: float = float("inf")
     end: float = float("-inf")

@@ -1,11 +1,9 @@
 """Draws the calling context as a flame graph, with the callers on top."""
 
-import io
-import logging
 import re
-import warnings
 from collections.abc import Iterator
 
+from agent.core.figures import figure, png
 from agent.core.text import printable
 from agent.results.analysis.report import duration, short
 from agent.results.analysis.trace.context import Frame
@@ -38,8 +36,8 @@ def _label(frame: Frame, room: int) -> str:
     return short(name.rpartition("/")[2] if frame.kind is Kind.PYTHON else name, room)
 
 
-def boxes(root: Frame) -> Iterator[tuple[Frame, int, float, float]]:
-    """Each frame that is wide enough to see, with its level, its left edge and its width, as shares."""
+def _visible_frames(root: Frame) -> Iterator[tuple[Frame, int, float, float]]:
+    """Yield each frame that is wide enough to see, with its level, its left edge and its width, as shares."""
     pending = [(root, 0, 0.0)] if root.total_us else []
     while pending:
         frame, level, left = pending.pop()
@@ -54,30 +52,22 @@ def boxes(root: Frame) -> Iterator[tuple[Frame, int, float, float]]:
 
 
 def flame_graph(root: Frame) -> bytes:
-    """A PNG."""
-    logging.getLogger("matplotlib").setLevel(logging.ERROR)
+    """Return the graph as a PNG image."""
     from matplotlib.collections import PatchCollection
-    from matplotlib.figure import Figure
-    from matplotlib.font_manager import get_font_names
     from matplotlib.patches import Rectangle
 
-    drawn = list(boxes(root))
+    drawn = list(_visible_frames(root))
     levels = max((level for _, level, _, _ in drawn), default=0) + 1
-    figure = Figure(figsize=(_WIDTH_IN, _ROW_IN * (levels + 2)), dpi=120)
-    axes = figure.add_axes((0.005, 0, 0.99, 1), xlim=(0, 1), ylim=(levels + 1.8, -0.2))
-    axes.axis("off")
-    fonts = ["DejaVu Sans Mono", *sorted(name for name in get_font_names() if re.search("CJK|PingFang|Hei", name))]
     shapes = [Rectangle((left, level), width, 1) for _, level, left, width in drawn]
     colours = [_COLOURS[_group(frame)] for frame, *_ in drawn]
-    axes.add_collection(PatchCollection(shapes, facecolors=colours, edgecolors="white", linewidths=0.5))
-    for frame, level, left, width in drawn:
-        if (room := int(width * _CHARS_ACROSS) - 1) >= 4:
-            label = _label(frame, room)
-            axes.text(left + 0.002, level + 0.55, label, size=7, va="center", family=fonts, parse_math=False)
-    keys = [Rectangle((0, 0), 1, 1, color=c, label=group) for group, c in _COLOURS.items() if c in colours]
-    if keys:
-        axes.legend(handles=keys, loc="lower left", ncols=len(keys), frameon=False, fontsize=8)
-    image = io.BytesIO()
-    with warnings.catch_warnings(action="ignore"):  # A glyph may be missing.
-        figure.savefig(image, format="png")
-    return image.getvalue()
+    with figure(_WIDTH_IN, _ROW_IN * (levels + 2), font="DejaVu Sans Mono") as graph:
+        axes = graph.add_axes((0.005, 0, 0.99, 1), xlim=(0, 1), ylim=(levels + 1.8, -0.2))
+        axes.axis("off")
+        axes.add_collection(PatchCollection(shapes, facecolors=colours, edgecolors="white", linewidths=0.5))
+        for frame, level, left, width in drawn:
+            if (room := int(width * _CHARS_ACROSS) - 1) >= 4:
+                axes.text(left + 0.002, level + 0.55, _label(frame, room), size=7, va="center")
+        keys = [Rectangle((0, 0), 1, 1, color=c, label=group) for group, c in _COLOURS.items() if c in colours]
+        if keys:
+            axes.legend(handles=keys, loc="lower left", ncols=len(keys), frameon=False, fontsize=8)
+        return png(graph)

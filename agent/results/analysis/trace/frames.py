@@ -1,4 +1,4 @@
-"""Mends the names of the Python frames that were already running when recording began.
+"""Fixes the names of the Python frames that were already running when recording began.
 
 torch names a frame by the line that it is on when first seen. For a call that is the function's first line; for these
 it is wherever they happened to be, which says nothing of where their time went.
@@ -8,15 +8,15 @@ import re
 from collections import defaultdict
 from collections.abc import Hashable
 
-from agent.results.analysis.trace.events import Call, Kind
+from agent.results.analysis.trace.events import HostCall, Kind
 
 NO_LINE = "(0): "
 _LINE = re.compile(r"\((\d{1,9})\): ")
 
 
-def mend_lines(calls: list[Call]) -> None:
-    """`calls` are in order of their start, callers first."""
-    threads: dict[Hashable, list[Call]] = defaultdict(list)
+def fix_line_numbers(calls: list[HostCall]) -> None:
+    """Rename the calls in place. They must be in order of their start, callers first."""
+    threads: dict[Hashable, list[HostCall]] = defaultdict(list)
     python = Kind.PYTHON
     for call in calls:
         if call.kind is python:
@@ -29,8 +29,8 @@ def mend_lines(calls: list[Call]) -> None:
             call.name = fitting[0] if len(fitting) == 1 else _function(call.name)
 
 
-def _called_again(frames: list[Call], count: int) -> list[set[str]]:
-    """Each running frame's names in later calls. Those need the same callers, as a file may have many a `forward`."""
+def _called_again(frames: list[HostCall], count: int) -> list[set[str]]:
+    """Return each running frame's names in later calls from the same callers. A file may define `forward` twice."""
     path = [_function(call.name) for call in frames[:count]]
     names: list[set[str]] = [set() for _ in path]
     ends, skip_until = [call.end for call in frames[:count]], float("-inf")

@@ -8,8 +8,8 @@ from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from operator import attrgetter
 
-from agent.results.analysis.trace.context import Activity, Context, Frame, Thread
-from agent.results.analysis.trace.events import Call, Device, Kind, Trace, Work
+from agent.results.analysis.trace.context import Activity, CallTree, Frame, Thread
+from agent.results.analysis.trace.events import HostCall, Kind, Trace, TraceDevice, Work
 
 KERNEL_GAP_US = 30  # HolisticTraceAnalysis's line between a queue's own delay and a wait for something else.
 Times = defaultdict[Frame, float]
@@ -22,7 +22,7 @@ def is_communication(kernel: str) -> bool:
 
 
 def covered(work: Iterable[Work]) -> float:
-    """The length of the union of intervals, which are in order of their start."""
+    """Return the length of the union of intervals, which are in order of their start."""
     total, reached = 0.0, float("-inf")
     for piece in work:
         if piece.end > reached:
@@ -42,7 +42,7 @@ class Timeline:
     work: list[Work] = field(default_factory=list)
     idle: dict[str, float] = field(default_factory=dict)
     after_sync: dict[Frame, list[float]] = field(default_factory=dict)
-    device: Device = field(default_factory=Device)
+    device: TraceDevice = field(default_factory=TraceDevice)
 
     @functools.cached_property
     def frames(self) -> list[Frame]:
@@ -53,8 +53,8 @@ class Timeline:
         return [work for work in self.work if work.kind is Kind.KERNEL and not is_communication(work.name)]
 
 
-def gpu_timeline(trace: Trace, context: Context) -> Timeline:
-    """Of the busiest GPU."""
+def gpu_timeline(trace: Trace, context: CallTree) -> Timeline:
+    """Return the timeline of the busiest GPU."""
     by_device: dict[Hashable, list[Work]] = defaultdict(list)
     for piece in sorted(trace.work, key=attrgetter("start")):
         by_device[piece.device].append(piece)
@@ -65,14 +65,11 @@ def gpu_timeline(trace: Trace, context: Context) -> Timeline:
     context.root.add_up()
     kernels = [piece for piece in work if piece.kind is not Kind.COPY]
     # Overlapped time goes to the first of these, so the rest is what is exposed.
-    compute, any_kernel, busy = (
-        covered(k for k in kernels if not is_communication(k.name)),
-        covered(kernels),
-        covered(work),
-    )
+    compute = covered(kernel for kernel in kernels if not is_communication(kernel.name))
+    any_kernel, busy = covered(kernels), covered(work)
     # A Python frame that was open when recording stopped lasts until the profiler has packed up.
     python = Kind.PYTHON
-    timed: list[Call | Work] = [*[call for call in trace.calls if call.kind is not python], *work]
+    timed: list[HostCall | Work] = [*[call for call in trace.calls if call.kind is not python], *work]
     start = max(trace.start, min(map(attrgetter("start"), timed)))
     end = min(trace.end, max(map(attrgetter("end"), timed)))
     span = end - start
@@ -82,7 +79,9 @@ def gpu_timeline(trace: Trace, context: Context) -> Timeline:
         "copies": busy - any_kernel,
         "idle": span - busy,
     }
-    timeline = Timeline(context.root, span, split, defaultdict(float), work, device=trace.devices.get(device, Device()))
+    timeline = Timeline(
+        context.root, span, split, defaultdict(float), work, device=trace.devices.get(device, TraceDevice())
+    )
     _explain_idle(timeline, _gaps(work, start, end), context)
     return timeline
 
@@ -96,7 +95,7 @@ def _gaps(work: list[Work], start: float, end: float) -> Iterator[Gap]:
     yield reached, end, None
 
 
-def _explain_idle(timeline: Timeline, gaps: Iterable[Gap], context: Context) -> None:
+def _explain_idle(timeline: Timeline, gaps: Iterable[Gap], context: CallTree) -> None:
     idle: dict[str, float] = defaultdict(float)
     main = next((work.launch.thread for work in timeline.work if work.launch), None)
     syncs = sorted(context.syncs, key=attrgetter("start"))
@@ -137,8 +136,8 @@ def cause(frame: Frame) -> str:
     return "launching" if frame.operator or frame.kind in (Kind.OPERATOR, Kind.RUNTIME) else "host_code"
 
 
-def cpu_timeline(trace: Trace, context: Context) -> Timeline:
-    """Of torch's busiest thread. Others mostly wait, and their time would count twice."""
+def cpu_timeline(trace: Trace, context: CallTree) -> Timeline:
+    """Return the timeline of torch's busiest thread. Others mostly wait, and their time would count twice."""
     busy = dict.fromkeys((call.thread for call in trace.calls if call.kind is not Kind.PYTHON), 0.0)
     for call in trace.calls:
         if call.thread in busy and not call.name.startswith("ProfilerStep#"):
