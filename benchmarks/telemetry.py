@@ -10,8 +10,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from agent.worker.gpus import read_gpus
-from agent.worker.telemetry import Telemetry
+from agent.worker.devices.gpus import read_gpus
+from agent.worker.devices.telemetry import Telemetry
 
 
 def main(seconds: float) -> None:

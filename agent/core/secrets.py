@@ -13,7 +13,7 @@ from agent.core.settings import read_toml
 from agent.core.workspace import Workspace
 from agent.hosts.transports.passwords import learnt
 from agent.worker import secrets
-from agent.worker.outputs import MAX_SEARCHED_BYTES as MAX_SEARCHED_BYTES
+from agent.worker.files.outputs import MAX_SEARCHED_BYTES as MAX_SEARCHED_BYTES
 from agent.worker.secrets import as_printed as as_printed
 from agent.worker.secrets import find as find
 from agent.worker.secrets import hide as hide

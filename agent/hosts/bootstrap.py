@@ -1,18 +1,15 @@
 """Starts the worker on a host that has nothing but bash, base64 and Python."""
 
 import asyncio
-import functools
 import os
 import re
 import shlex
 import sys
-import zlib
-from pathlib import Path
 
-from agent import worker
 from agent.core.errors import HostError, LinkLost
 from agent.core.profile import Profile
 from agent.hosts.conda import DEFINE_CONDA
+from agent.hosts.program import worker_program
 from agent.hosts.slurm import DEFINE_MODULE, quoted_path
 from agent.hosts.transports.base import MAX_NOISE_BYTES, Pipe, Transport, refuse_terminal_only
 
@@ -46,13 +43,6 @@ exec {python} -S -c {stub}
 """
 
 
-@functools.cache
-def _program() -> bytes:
-    sources = {path.stem: path.read_text("utf-8") for path in Path(worker.__file__).parent.glob("*.py")}
-    loader, empty = sources.pop("loader"), "SOURCES: dict[str, str] = {}"
-    return zlib.compress(loader.replace(empty, f"SOURCES = {sources!r}").encode())
-
-
 def python_of(profile: Profile) -> str:
     return profile.python or (sys.executable if profile.kind == "local" else "python3")
 
@@ -84,7 +74,7 @@ def _script(profile: Profile, nonce: str) -> str:
         modules=modules,
         setup=shlex.quote(setup_of(profile)),
         python=quoted_path(worker_python(profile)),
-        stub=shlex.quote(_STUB.format(nonce=nonce, size=len(_program()))),
+        stub=shlex.quote(_STUB.format(nonce=nonce, size=len(worker_program()))),
     )
 
 
@@ -98,7 +88,7 @@ async def start_worker(transport: Transport, profile: Profile) -> Pipe:
         await pipe.close()
         raise
     # Only now: a start-up file that reads its input would have eaten the program.
-    pipe.write(_program())
+    pipe.write(worker_program())
     return pipe
 
 

@@ -14,9 +14,9 @@ from agent.results.curves import Curve, Series
 from agent.results.numbers import is_finite
 from agent.results.readers import READERS
 from agent.results.readers.base import MAX_KEY_CHARS, Reader, ReadOptions
+from agent.worker.files.stream import RESULT_WORDS
 from agent.worker.folder import UNSURE
 from agent.worker.secrets import is_password
-from agent.worker.stream import RESULT_WORDS
 
 MAX_FINDINGS = 500
 _SETTINGS = re.compile("config|args|param|vocab|token|checkpoint|predict|submission|配置", re.IGNORECASE)

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from .locks import lock, try_lock
+from agent.worker.locks import lock, try_lock
 
 STREAMS = ("log.txt", "records.jsonl")
 OWN = ".run"  # Holds our files, apart from what a script writes as ../NAME.

@@ -12,8 +12,9 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from . import datasets, hooks
-from .calls import Call, Refusal
+from agent.worker.files import datasets
+from agent.worker.protocol import Call, WorkerError
+from agent.worker.run import hooks
 
 TIMEOUT_S = 20
 MAX_MODULES = 2000
@@ -66,4 +67,4 @@ def missing_imports(call: Call, names: list[str]) -> dict[str, Any]:
         return {"names": json.loads(said.splitlines()[-1])}
     except (ValueError, IndexError) as error:
         message = f"Python could not list its modules. It said: {said[-300:].strip() or 'nothing'}"
-        raise Refusal("python", message, "Check the profile's `python` and `setup`.") from error
+        raise WorkerError("python", message, "Check the profile's `python` and `setup`.") from error

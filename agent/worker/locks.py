@@ -9,7 +9,7 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from .calls import Refusal
+from agent.worker.protocol import WorkerError
 
 GPU_LOCKS = "/tmp/gpu-experiment-locks"
 _TICKET = "ticket-"
@@ -22,7 +22,7 @@ def lock(fd: int, mode: int) -> None:
     except OSError as error:
         if error.errno in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
             message = f"The workdir's file system cannot lock files: {error.strerror}."
-            raise Refusal("locks", message, "Set `workdir` in the profile to a folder on a local disk.") from error
+            raise WorkerError("locks", message, "Set `workdir` in the profile to a folder on a local disk.") from error
         raise
 
 
@@ -72,7 +72,7 @@ class Locks:
             raise
         except OSError as error:
             message = f"The lock {self.path}/{name} cannot be opened: {error.strerror}."
-            raise Refusal("locks", message, "It must be a plain file in a real folder. Remove it.") from error
+            raise WorkerError("locks", message, "It must be a plain file in a real folder. Remove it.") from error
         finally:
             if folder is not None:
                 os.close(folder)
@@ -128,7 +128,7 @@ class Locks:
         left = list(names)
         for name in ahead:
             if left:  # In a long queue the first ticket settles it.
-                with contextlib.suppress(OSError, Refusal), open(self._open(name, create=False), "rb") as ticket:
+                with contextlib.suppress(OSError, WorkerError), open(self._open(name, create=False), "rb") as ticket:
                     if try_lock(ticket.fileno(), fcntl.LOCK_SH):
                         os.unlink(os.path.join(self.path, name))
                     else:

@@ -7,7 +7,7 @@ import json
 import os
 from collections.abc import Iterable
 
-from . import secrets
+from agent.worker import secrets
 
 _CARRIER = "GPU_EXPERIMENT_SECRETS"
 # Among the forwarded variables: the JSON of the real `argv` and `env`, and of the `values` that were withheld there.

@@ -12,13 +12,14 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from . import gpus, slurm
-from .blobs import blob_path
-from .calls import Call, Refusal, expand
-from .jobs import ENDINGS
-from .locks import Locks
-from .smi import Gpu
-from .waiting import CPU_LOCK
+from agent.worker.devices import gpus
+from agent.worker.devices.smi import Gpu
+from agent.worker.files.blobs import blob_path
+from agent.worker.locks import Locks
+from agent.worker.protocol import Call, WorkerError, expand
+from agent.worker.run.waiting import CPU_LOCK
+from agent.worker.slurm import commands as slurm
+from agent.worker.slurm.jobs import ENDINGS
 
 TORCH_TIMEOUT_S = 120
 _TORCH_PROBE = """
@@ -53,7 +54,7 @@ def survey(call: Call, workdir: str, device: str, on_slurm: dict[str, Any] | Non
             state = "free" if any(gpu["state"] == "free" for gpu in found) else "held"
         else:
             state = "held" if not on_slurm and Locks(device, workdir).is_held(CPU_LOCK) else "free"
-    except Refusal as refusal:
+    except WorkerError as refusal:
         problem = refusal.as_json()
         state = refusal.kind if refusal.kind in ("busy", "absent") else "broken"
     return {
@@ -92,21 +93,21 @@ def _require_folder(workdir: Path) -> None:
     nearest = next(path for path in (workdir, *workdir.parents) if os.path.lexists(path))
     if not os.path.isdir(nearest) or (nearest != workdir and not os.access(nearest, os.W_OK)):
         message = f"The workdir {workdir} cannot be made: {nearest} is not a writable folder."
-        raise Refusal("read_only", message, "Set `workdir` in the profile to a writable folder.")
+        raise WorkerError("read_only", message, "Set `workdir` in the profile to a writable folder.")
 
 
 def _require(device: str, found: list[Gpu]) -> None:
     to_cpu = 'To use its CPU, set device = "cpu" in the profile.'
     if device == "mps" and not _is_apple_silicon():
-        raise Refusal("absent", "The host is not an Apple-silicon Mac, so it has no MPS device.", to_cpu)
+        raise WorkerError("absent", "The host is not an Apple-silicon Mac, so it has no MPS device.", to_cpu)
     if device == "cuda" and not found:
         hidden = os.environ.get("CUDA_VISIBLE_DEVICES")
         why = "nvidia-smi and rocm-smi are missing, or list none"
         why = why if hidden is None else f"{why}, or CUDA_VISIBLE_DEVICES={hidden!r} hides them"
-        raise Refusal("absent", f"No GPU was found: {why}.", f"Start the box with its GPU and driver. {to_cpu}")
+        raise WorkerError("absent", f"No GPU was found: {why}.", f"Start the box with its GPU and driver. {to_cpu}")
     if found and all(gpu["state"] == "busy" for gpu in found):
         reasons = "; ".join(f"GPU {gpu['index']} is busy: {gpu['reason']}" for gpu in found)
-        raise Refusal("busy", f"{reasons}.", "Wait for that job, or add --allow-busy and accept disturbed timings.")
+        raise WorkerError("busy", f"{reasons}.", "Wait for that job, or add --allow-busy and accept disturbed timings.")
 
 
 def _is_apple_silicon() -> bool:

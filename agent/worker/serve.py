@@ -8,8 +8,11 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from . import blobs, carry, cleaning, commands, datasets, frames, hooks, inventory, launcher, outputs, probe, stream
-from .calls import Call, as_refusal
+from agent.worker import frames, inventory, probe
+from agent.worker import shell as commands
+from agent.worker.files import blobs, carry, cleaning, datasets, outputs, stream
+from agent.worker.protocol import Call, as_worker_error
+from agent.worker.run import hooks, launcher
 
 READ_FD, WRITE_FD = 3, 4
 
@@ -79,7 +82,7 @@ class Server:
         try:
             self.send({"id": call.number, "result": OPERATIONS[operation](call, **arguments)})
         except Exception as error:
-            self.send({"id": call.number, "error": as_refusal(error).as_json()})
+            self.send({"id": call.number, "error": as_worker_error(error).as_json()})
         finally:
             del self.calls[call.number]
 

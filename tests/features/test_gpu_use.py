@@ -8,7 +8,9 @@ import sys
 
 import pytest
 
-from agent.worker import gpus, processes, sitecustomize, watch
+from agent.worker.devices import gpus, watch
+from agent.worker.injected import sitecustomize
+from agent.worker.run import processes
 from support import CHECKOUT, need
 
 PRELUDE = """

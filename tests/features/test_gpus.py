@@ -7,10 +7,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from agent.worker import gpus as gpu_tools
-from agent.worker import locks, smi
-from agent.worker.calls import Refusal
-from agent.worker.watch import strangers
+from agent.worker import locks
+from agent.worker.devices import gpus as gpu_tools
+from agent.worker.devices import smi
+from agent.worker.devices.watch import strangers
+from agent.worker.protocol import WorkerError
 from support import eventually
 from support.user import GATED
 
@@ -110,7 +111,7 @@ def test_a_hanging_nvidia_smi_is_given_up_on(gpus, monkeypatch):
     monkeypatch.setenv("PATH", str(gpus.folder))
     monkeypatch.setattr(gpu_tools, "TOOL_TIMEOUT_S", 0.5)
 
-    with pytest.raises(Refusal, match="hangs"):
+    with pytest.raises(WorkerError, match="hangs"):
         gpu_tools.read_gpus()
 
 
@@ -233,6 +234,6 @@ def test_a_lock_that_is_a_link_is_not_followed(tmp_path, monkeypatch):
     assert (tmp_path / "locks").stat().st_mode & 0o7777 == 0o1777
     (tmp_path / "locks/GPU-b").symlink_to(tmp_path / "target")
 
-    with pytest.raises(Refusal):
+    with pytest.raises(WorkerError):
         locks.Locks("cuda", "").take("GPU-b")
     assert not (tmp_path / "target").exists()

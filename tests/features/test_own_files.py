@@ -11,7 +11,7 @@ import pytest
 from agent import LabError, Service
 from agent.core.events import Progress
 from agent.core.store import RunStore
-from agent.worker.views import COPIED_BYTES
+from agent.worker.files.views import COPIED_BYTES
 from support import CHECKOUT, eventually, need, on_hosts
 
 LARGE = b"1" * (COPIED_BYTES + 1)

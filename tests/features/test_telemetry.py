@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 from agent.notes.timeline import draw_telemetry
 from agent.results.telemetry import read_telemetry
 from agent.results.usage import summarise
-from agent.worker import sensors, smi
-from agent.worker.telemetry import BUDGET_BYTES
-from agent.worker.tree import Tree
+from agent.worker.devices import sensors, smi
+from agent.worker.devices.telemetry import BUDGET_BYTES
+from agent.worker.devices.tree import Tree
 from support import CHECKOUT, eventually, need
 from support.gpus import FakeGpus
 from support.telemetry import write_telemetry

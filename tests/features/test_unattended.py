@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from agent import LabError
-from agent.worker import blobs
+from agent.worker.files import blobs
 from agent.worker.masker import Masker
 from agent.worker.pulse import Pulse
 from support import eventually, on_hosts, processes_with

@@ -42,7 +42,7 @@ def start_load(user, name):
 
 def first_nvml_reading(user, uuid):
     """Telemetry falls back on nvidia-smi, which would agree with itself."""
-    command = [sys.executable, "-IS", CHECKOUT / "agent/worker/nvml.py", uuid]
+    command = [sys.executable, "-IS", CHECKOUT / "agent/worker/devices/nvml.py", uuid]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
         line = process.stdout.readline() if select.select([process.stdout], [], [], 10)[0] else b""
         process.kill()

@@ -15,9 +15,9 @@ from hypothesis import strategies as st
 from agent import LabError
 from agent.core.replies import Cluster
 from agent.hosts.slurm import Slurm, job, resolve
-from agent.worker import jobs
-from agent.worker import slurm as tools
 from agent.worker.folder import RunFolder
+from agent.worker.slurm import commands as tools
+from agent.worker.slurm import jobs
 from support import CHECKOUT, eventually, need
 from support.servers import CACHE, base_rootfs, running_cluster, wrap
 from support.user import GATED

@@ -1,6 +1,6 @@
 """Writes a run's telemetry as the worker does, from a function of the second."""
 
-from agent.worker.telemetry import BUDGET_BYTES, GPU_COLUMNS, NODE_COLUMNS, Journal
+from agent.worker.devices.telemetry import BUDGET_BYTES, GPU_COLUMNS, NODE_COLUMNS, Journal
 
 BEGAN_AT = 1_000_000
 HEALTHY_NODE = {"cpu_cores": 3, "memory_mib": 30_000, "workers": 4, "busy_workers": 1, "io_wait": 0}

@@ -27,7 +27,8 @@ from agent.interfaces.cli.session import Session
 from agent.notes import Notebook, page
 from agent.runs import check
 from agent.runs.outcome import conclude
-from agent.worker import slurm, smi
+from agent.worker.devices import smi
+from agent.worker.slurm import commands as slurm
 from agent.workflows import report as reporting
 from support.telemetry import write_telemetry
 from support.user import User

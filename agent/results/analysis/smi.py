@@ -9,8 +9,8 @@ from xml.etree import ElementTree
 
 from agent.core.messages import message
 from agent.results.analysis.report import Analysis, AnalysisTable, Tip, Unreadable, Words, cut_off, labels, words
-from agent.worker import smi
-from agent.worker.smi import COLUMN, Gpu, at, number
+from agent.worker.devices import smi
+from agent.worker.devices.smi import COLUMN, Gpu, at, number
 
 _OWN_COLUMN = (
     r"(?:driver_version|gpu_name|vbios_version|compute_cap|pstate|(?:name|index)(?=, (?:name|index|uuid)\b)|"

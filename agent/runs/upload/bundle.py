@@ -7,7 +7,6 @@ from itertools import chain
 from pathlib import Path
 
 import gpuexp
-from agent import worker
 from agent.core.catalog import Script
 from agent.core.errors import UsageError
 from agent.core.files import ignore_in_git
@@ -15,6 +14,7 @@ from agent.core.profile import credential_files
 from agent.core.replies import EMPTY_FOLDER
 from agent.core.settings import Settings
 from agent.core.workspace import SETTINGS_FILE, Workspace, asset, is_workspace
+from agent.hosts.program import INJECTED_FILES
 from agent.runs.upload.credentials import is_credential
 from agent.runs.upload.excludes import Excludes, git, repository, top_of
 from agent.runs.upload.withheld import Reason, Withheld, paths_in
@@ -70,11 +70,7 @@ def gather(
         bundle |= {f"source/{path.name}": path for path in script.path.parent.glob("*.py")}
     if any(path.suffix == ".py" and _mentions_kit(path) for path in bundle.values()) or script.signature:
         bundle |= kit()
-    own = Path(worker.__file__).parent
-    return bundle | {
-        "kit/sitecustomize.py": own / "sitecustomize.py",
-        "kit/_gpu_experiment_witness.py": own / "witness.py",
-    }
+    return bundle | {f"kit/{name}": path for name, path in INJECTED_FILES.items()}
 
 
 def kit() -> Bundle:

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from agent.results.telemetry import FAULT_BITS, POWER_CAP_BIT
-from agent.worker import amd, sensors
-from agent.worker.amd_throttle import Throttle
+from agent.worker.devices import amd, sensors
+from agent.worker.devices.amd_throttle import Throttle
 
 HOT = "software thermal slowdown"
 

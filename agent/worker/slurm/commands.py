@@ -12,8 +12,8 @@ import time
 from pathlib import Path
 from typing import Any
 
-from .calls import Refusal
-from .folder import read_json, write_json
+from agent.worker.folder import read_json, write_json
+from agent.worker.protocol import WorkerError
 
 COMMAND_TIMEOUT_S = 60
 # squeue prints every one of the user's jobs at once, and all runs and clients share its last answer.
@@ -34,7 +34,7 @@ def command(
         return subprocess.run(words, timeout=COMMAND_TIMEOUT_S, **options)
     except FileNotFoundError as error:
         hint = "Point the profile at a login node, or add Slurm's folder to PATH in `setup`."
-        raise Refusal("no_slurm", f"{words[0]} was not found.", hint) from error
+        raise WorkerError("no_slurm", f"{words[0]} was not found.", hint) from error
     except subprocess.TimeoutExpired:
         return subprocess.CompletedProcess(words, 1, "", f"{words[0]} timed out after {COMMAND_TIMEOUT_S} s")
 
@@ -43,7 +43,7 @@ def output(*words: str) -> str:
     done = command(*words)
     if done.returncode:
         hint = "Check `cluster` in [slurm], or try" if "sacctmgr list cluster" in done.stderr else "Try"
-        raise Refusal("scheduler", f"{words[0]} failed: {gist(done.stderr)}", f"{hint} again when Slurm answers.")
+        raise WorkerError("scheduler", f"{words[0]} failed: {gist(done.stderr)}", f"{hint} again when Slurm answers.")
     return done.stdout
 
 
@@ -122,7 +122,7 @@ def recent_jobs(
         last = read_json(path)
         if last is None or last["at"] < after or abs(time.time() - last["at"]) > max_age_s:
             last = {"at": time.time(), "jobs": None}
-            with contextlib.suppress(Refusal):
+            with contextlib.suppress(WorkerError):
                 last["jobs"] = jobs(cluster)
             with contextlib.suppress(OSError):
                 write_json(path, last)
@@ -131,7 +131,7 @@ def recent_jobs(
 
 def accounted_state(job_id: str, cluster: str | None) -> str | None:
     """None where accounting is off, or has not heard of the job."""
-    with contextlib.suppress(Refusal):
+    with contextlib.suppress(WorkerError):
         options = (*on(cluster), "--noheader", "--parsable2", "--allocations", "--format=State")
         words = output("sacct", *options, "-j", job_id).split()
         return words[0] if words else None

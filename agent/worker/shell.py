@@ -12,13 +12,13 @@ import subprocess
 import termios
 from typing import Any
 
-from .calls import Call, expand
-from .frames import CHUNK_BYTES
-from .masker import Masker
-from .outputs import data_root
-from .pulse import Pulse
-from .ranks import path_with_python
-from .secrets import in_variables
+from agent.worker.files.outputs import data_root
+from agent.worker.frames import CHUNK_BYTES
+from agent.worker.masker import Masker
+from agent.worker.protocol import Call, expand
+from agent.worker.pulse import Pulse
+from agent.worker.run.ranks import path_with_python
+from agent.worker.secrets import in_variables
 
 TICK_S = 0.1
 # The input of each command that is running, by its pid; None once it has been closed.

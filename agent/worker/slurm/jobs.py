@@ -11,10 +11,10 @@ import time
 from pathlib import Path
 from typing import Any
 
-from . import slurm
-from .calls import Call, Refusal
-from .folder import RunFolder
-from .locks import exclusive
+from agent.worker.folder import RunFolder
+from agent.worker.locks import exclusive
+from agent.worker.protocol import Call, WorkerError
+from agent.worker.slurm import commands as slurm
 
 POLL_S, ENDING_POLL_S = 15, 2
 # How long a shared file system may take to show an exit record that another node wrote.
@@ -86,17 +86,19 @@ def _sbatch(folder: RunFolder, script: Path, job: dict[str, Any], env: dict[str,
     if done.returncode and not _UNSURE.search(done.stderr):
         asked = " ".join(job["flags"][1:-2] + (job["own"] or []))
         hint = f"It asked for {asked}. Change that with --cpus, --memory and so on, or in [slurm]."
-        raise Refusal("rejected", f"Slurm refused the job: {said}", hint)
+        raise WorkerError("rejected", f"Slurm refused the job: {said}", hint)
     job_id, cluster = slurm.parse_job_id(done.stdout), slurm.parse_cluster(done.stdout)
     is_whole = job_id and (cluster or not job.get("cluster"))  # A site's wrapper may print the id alone.
     found = {"id": job_id, "cluster": cluster} if is_whole and not done.returncode else None
     for attempt in range(0 if found else LOOK_UPS):  # sbatch can time out on a job that was accepted.
         time.sleep(LOOK_UP_PAUSE_S if attempt else 0)
-        with contextlib.suppress(Refusal):
+        with contextlib.suppress(WorkerError):
             if found := _look_up(folder):
                 break
     if found is None:
-        raise Refusal("scheduler", f"sbatch gave no job id, and the queue has no such job: {said}", "Try again later.")
+        raise WorkerError(
+            "scheduler", f"sbatch gave no job id, and the queue has no such job: {said}", "Try again later."
+        )
     return found
 
 
@@ -109,13 +111,15 @@ def _pull(call: Call, reference: str, image: Path) -> None:
         part = image.with_suffix(f".{os.getpid()}.part")
         tool = shutil.which("apptainer")
         if tool is None:
-            raise Refusal("rejected", "apptainer was not found.", "Load it with `modules` or `setup`.")
+            raise WorkerError("rejected", "apptainer was not found.", "Load it with `modules` or `setup`.")
         # Its cache would otherwise fill the home folder, outside the workdir.
         command = [tool, "pull", "--force", "--disable-cache", str(part), reference]
         done = subprocess.run(command, capture_output=True, errors="replace")
         if done.returncode:
             part.unlink(missing_ok=True)
-            raise Refusal("rejected", f"{reference} could not be pulled: {slurm.gist(done.stderr)}", "Check `image`.")
+            raise WorkerError(
+                "rejected", f"{reference} could not be pulled: {slurm.gist(done.stderr)}", "Check `image`."
+            )
         os.replace(part, image)
 
 

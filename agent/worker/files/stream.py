@@ -11,12 +11,13 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from . import jobs, outputs
-from .calls import Call
-from .folder import BEAT_S, ENDED, MAX_LISTED, NOT_A_FILE, STARTING, RunFolder
-from .frames import CHUNK_BYTES
-from .launcher import is_job, status_of
-from .pulse import Pulse
+from agent.worker.files import outputs
+from agent.worker.folder import BEAT_S, ENDED, MAX_LISTED, NOT_A_FILE, STARTING, RunFolder
+from agent.worker.frames import CHUNK_BYTES
+from agent.worker.protocol import Call
+from agent.worker.pulse import Pulse
+from agent.worker.run.launcher import is_job, status_of
+from agent.worker.slurm import jobs
 
 TICK_S = 0.02
 MAX_DELETED = 1000

@@ -14,9 +14,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .calls import Refusal
-from .folder import RunFolder, read_json
-from .outputs import Neighbours, data_root, stamp
+from agent.worker.files.outputs import Neighbours, data_root, stamp
+from agent.worker.folder import RunFolder, read_json
+from agent.worker.protocol import WorkerError
 
 COPIED_BYTES, COPIED_FILES = 4 * 2**20, 200
 DATA = ".data"  # The run's $GPU_EXPERIMENT_DATA: beside `source`, so that a new file in it is an output.
@@ -58,10 +58,10 @@ def lay_out(draft: RunFolder, spec: dict[str, Any]) -> None:
     for name, target in spec["links"].items():
         place, manifest = draft.source / name, _manifest(target)
         if not os.path.isdir(target):
-            raise Refusal("rejected", f"The data for {name} was replaced before the run started.", "Run it again.")
+            raise WorkerError("rejected", f"The data for {name} was replaced before the run started.", "Run it again.")
         is_view = manifest is not None and target not in views
         if os.path.lexists(place) and not (is_view and place.is_dir() and not place.is_symlink()):
-            raise Refusal("rejected", f"The resumed run wrote {name}, where data is to go.", "Use --data DIR:PATH.")
+            raise WorkerError("rejected", f"The resumed run wrote {name}, where data is to go.", "Use --data DIR:PATH.")
         place.parent.mkdir(parents=True, exist_ok=True)
         if manifest is not None and is_view:
             _mirror(target, manifest, place)
@@ -99,9 +99,9 @@ def _mirror(tree: str, manifest: dict[str, list[Any]], place: Path) -> None:
                 os.symlink(source, target)
 
 
-def _changed(name: str) -> Refusal:
+def _changed(name: str) -> WorkerError:
     message = f"Another run changed {name} in place, so this run's data is not what was pushed."
-    return Refusal("rejected", message, "Run it again: the push restores the file.")
+    return WorkerError("rejected", message, "Run it again: the push restores the file.")
 
 
 class _File(NamedTuple):

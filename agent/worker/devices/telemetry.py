@@ -14,9 +14,9 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
-from . import sensors
-from .smi import Gpu
-from .tree import Tree, allowance
+from agent.worker.devices import sensors
+from agent.worker.devices.smi import Gpu
+from agent.worker.devices.tree import Tree, allowance
 
 FORMAT = 1
 BUDGET_BYTES = 48 * 10**6  # For all of a run's nodes.

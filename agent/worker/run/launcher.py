@@ -13,10 +13,12 @@ import time
 from pathlib import Path
 from typing import Any
 
-from . import blobs, carry, jobs, outputs, processes, views
-from .calls import Call, Refusal
-from .folder import EMPTY_FOLDER, RunFolder
-from .masker import packed
+from agent.worker.files import blobs, carry, outputs, views
+from agent.worker.folder import EMPTY_FOLDER, RunFolder
+from agent.worker.masker import packed
+from agent.worker.protocol import Call, WorkerError
+from agent.worker.run import processes
+from agent.worker.slurm import jobs
 
 START_TIMEOUT_S = 30
 DRAFT = ".draft-"
@@ -89,7 +91,7 @@ def _lay_out(folder: RunFolder, files: dict[str, Any], spec: dict[str, Any], pro
             (draft.path / "followed").touch()
         (draft.path / "supervisor.py").write_bytes(program)
         os.rename(draft.top, folder.top)
-    except (OSError, Refusal):
+    except (OSError, WorkerError):
         shutil.rmtree(draft.top, ignore_errors=True)
         if not folder.path.exists():  # Otherwise another client came first.
             raise
@@ -123,7 +125,7 @@ def _confirm(folder: RunFolder, child: subprocess.Popen[bytes]) -> None:
     if child.returncode is not None and not folder.claimed:
         said = (folder.path / "supervisor.log").read_text(errors="replace")[-500:].strip()
         message = f"The supervisor exited with {child.returncode} before the run began: {said}"
-        raise Refusal("supervisor", message, "Check the profile's `python` and `env`, and the host's free memory.")
+        raise WorkerError("supervisor", message, "Check the profile's `python` and `env`, and the host's free memory.")
 
 
 def cancel(call: Call, workdir: str, run_id: str) -> None:

@@ -11,9 +11,10 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from . import gpus, processes
-from .calls import Refusal
-from .smi import Gpu
+from agent.worker.devices import gpus
+from agent.worker.devices.smi import Gpu
+from agent.worker.protocol import WorkerError
+from agent.worker.run import processes
 
 FIRST_S, LONGEST_S = 0.5, 10
 MOST_FAILURES = 3  # In a row. Asking a stuck driver for ever would pile up stuck processes.
@@ -44,7 +45,7 @@ class Watch(threading.Thread):
             try:
                 self._look()
                 failures = 0
-            except Refusal:  # One lost reading must not leave a working run looking stalled.
+            except WorkerError:  # One lost reading must not leave a working run looking stalled.
                 failures += 1
                 pause_s = self._longest_s
 

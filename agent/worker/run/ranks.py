@@ -14,10 +14,10 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import IO, Any
 
-from . import processes
-from .folder import RunFolder
-from .frames import CHUNK_BYTES
-from .masker import Masker
+from agent.worker.folder import RunFolder
+from agent.worker.frames import CHUNK_BYTES
+from agent.worker.masker import Masker
+from agent.worker.run import processes
 
 QUOTED_BYTES = 32 * 2**10
 QUIET_MS = 200

@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from .folder import RunFolder
+from agent.worker.folder import RunFolder
 
 MAX_SCRIPT_BYTES = 2**20
 _FATAL = {128 + signal.Signals[f"SIG{name}"]: f"SIG{name}" for name in ("SEGV", "ABRT", "BUS", "FPE", "ILL", "KILL")}

@@ -14,11 +14,11 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from . import crashes
-from .calls import Call, expand
-from .folder import UNSURE, RunFolder
-from .masker import Masker
-from .secrets import as_printed, holds
+from agent.worker.folder import UNSURE, RunFolder
+from agent.worker.masker import Masker
+from agent.worker.protocol import Call, expand
+from agent.worker.run import crashes
+from agent.worker.secrets import as_printed, holds
 
 Stamps = dict[str, list[int]]
 _HALF_WRITTEN = re.compile(r"([0-9a-f]{8}|reserve-\d+|scratch-\w+)\.part")

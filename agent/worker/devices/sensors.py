@@ -11,9 +11,9 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from . import gpus, nvml, smi
-from .amd import Amd
-from .smi import Gpu, Reading
+from agent.worker.devices import gpus, nvml, smi
+from agent.worker.devices.amd import Amd
+from agent.worker.devices.smi import Gpu, Reading
 
 FRESH_S, SILENCE_S, LONGEST_PAUSE_S = 2.5, 10, 300
 

@@ -12,18 +12,18 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from . import blobs, views
-from .calls import Call, Refusal, expand
-from .folder import ENDED, RunFolder, read_json, write_json
-from .frames import CHUNK_BYTES
-from .launcher import status_of
-from .locks import exclusive
-from .outputs import data_root, stamp, walk
-from .pulse import Pulse
+from agent.worker.files import blobs, views
+from agent.worker.files.outputs import data_root, stamp, walk
+from agent.worker.folder import ENDED, RunFolder, read_json, write_json
+from agent.worker.frames import CHUNK_BYTES
+from agent.worker.locks import exclusive
+from agent.worker.protocol import Call, WorkerError, expand
+from agent.worker.pulse import Pulse
+from agent.worker.run.launcher import status_of
 
 
-def _raced() -> Refusal:
-    return Refusal("raced", "The data set changed on the host during the push.", "Push it again.")
+def _raced() -> WorkerError:
+    return WorkerError("raced", "The data set changed on the host during the push.", "Push it again.")
 
 
 def _version(link: Path) -> Path | None:
@@ -78,7 +78,7 @@ def begin(call: Call, workdir: str, name: str, project: str) -> int:
     store = _Store(workdir, name, project, or_any=True)
     blobs.make_workdir(store.workdir)
     if (latest := store.links[0]).exists() and not latest.is_symlink():
-        raise Refusal("data", f"{latest} was not made by a push.", "Move it away, or choose another --name.")
+        raise WorkerError("data", f"{latest} was not made by a push.", "Move it away, or choose another --name.")
     store.incoming.mkdir(parents=True, exist_ok=True)
     files = {file: entry[:2] for file, entry in store.intact().items()}
     staged = {entry.name: entry.stat().st_size for entry in os.scandir(store.incoming)}

@@ -10,9 +10,9 @@ import os
 import time
 from pathlib import Path
 
-from .calls import Call, Refusal, expand
-from .frames import CHUNK_BYTES
-from .pulse import Pulse
+from agent.worker.frames import CHUNK_BYTES
+from agent.worker.protocol import Call, WorkerError, expand
+from agent.worker.pulse import Pulse
 
 _FOLDERS = ("blobs", "runs", "data")
 _pulse = functools.lru_cache(Pulse.of_host)
@@ -83,7 +83,7 @@ def put(call: Call, workdir: str, digest: str, upload: str, offset: int, last: b
             file.write(call.body)
         if last:
             if (file_digest(part) if offset else hashlib.sha256(call.body).hexdigest()) != digest:
-                raise Refusal("changed", "A file changed while it was being sent.", "Run the command again.")
+                raise WorkerError("changed", "A file changed while it was being sent.", "Run the command again.")
             os.replace(part, blob_path(workdir, digest))
     except Exception:
         part.unlink(missing_ok=True)

@@ -7,9 +7,9 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from . import outputs
-from .calls import Call, Refusal
-from .folder import OWN, RunFolder
+from agent.worker.files import outputs
+from agent.worker.folder import OWN, RunFolder
+from agent.worker.protocol import Call, WorkerError
 
 
 def _files(earlier: RunFolder) -> dict[str, Path]:
@@ -34,7 +34,7 @@ def place(draft: RunFolder, earlier: RunFolder, run_id: str, spec: dict[str, Any
     """From the earlier run's folder, or from `carried/` and `carried_links` if the client has sent them instead."""
     sent = draft.path / "carried"
     if not (sent.is_dir() or earlier.source.is_dir()):
-        raise Refusal("rejected", f"Run {earlier.run_id} has just been removed from the host.", "Resume it again.")
+        raise WorkerError("rejected", f"Run {earlier.run_id} has just been removed from the host.", "Resume it again.")
     for name, target in spec["carried_links"].items() if sent.is_dir() else ():
         link = sent.resolve() / name
         if link.parent.resolve() == link.parent and not os.path.lexists(link):  # Never by way of another link.

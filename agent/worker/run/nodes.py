@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from .folder import RunFolder
+from agent.worker.folder import RunFolder
 
 POLL_S = 0.25
 

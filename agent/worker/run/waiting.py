@@ -8,11 +8,11 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from . import gpus
-from .calls import Refusal
-from .folder import RunFolder
-from .locks import Locks
-from .smi import Gpu
+from agent.worker.devices import gpus
+from agent.worker.devices.smi import Gpu
+from agent.worker.folder import RunFolder
+from agent.worker.locks import Locks
+from agent.worker.protocol import WorkerError
 
 TICK_S = 0.1
 BUSY_RETRY_S = 2
@@ -68,7 +68,7 @@ def _take(locks: Locks, names: list[str]) -> dict[str, int]:
 def _read_again(names: list[str]) -> dict[str, Gpu]:
     devices = {gpus.lock_name(gpu): gpu for gpu in gpus.read_gpus()}
     for name in set(names) - devices.keys():
-        raise Refusal("broken", f"GPU {name} vanished while the run was queued.", "Run `gpu-experiment check`.")
+        raise WorkerError("broken", f"GPU {name} vanished while the run was queued.", "Run `gpu-experiment check`.")
     return devices
 
 
@@ -95,12 +95,12 @@ def allocated_seat(spec: dict[str, Any]) -> Seat:
     if spec["job"]["without_gres"]:
         if len(found) < count:
             message = f"{node} shows {len(found) or 'no'} GPU(s), and the run needs {count}."
-            raise Refusal(
+            raise WorkerError(
                 "absent", message, "Set `partition` in [slurm] to one whose nodes have them, or lower --gpus."
             )
         if spec["job"]["own"] is None:
             return Seat(found[:count], [])
     elif not (found or spec["cpu_will_do"] or gpus.read_gpus(hidden_too=True)):
         message = f"{node} shows no GPU: nvidia-smi and rocm-smi are missing, or list none."
-        raise Refusal("absent", message, 'Tell the site, or set device = "cpu" in the profile.')
+        raise WorkerError("absent", message, 'Tell the site, or set device = "cpu" in the profile.')
     return Seat(found, [], allocated=True)

@@ -9,9 +9,9 @@ import subprocess
 import time
 from typing import Any
 
-from . import smi
-from .calls import Refusal
-from .smi import Gpu
+from agent.worker.devices import smi
+from agent.worker.devices.smi import Gpu
+from agent.worker.protocol import WorkerError
 
 TOOL_TIMEOUT_S = 15
 BUSY_MIB = 1024
@@ -35,12 +35,12 @@ def nvidia_smi() -> str | None:
 
 
 def read_gpus(hidden_too: bool = False) -> list[Gpu]:
-    """The visible GPUs; none if the host has none. Raises Refusal if the driver cannot answer."""
+    """The visible GPUs; none if the host has none. Raises WorkerError if the driver cannot answer."""
     if tool := nvidia_smi():
         return _read_nvidia(tool) if hidden_too else _visible(_read_nvidia(tool), "CUDA_VISIBLE_DEVICES")
     if os.path.exists("/dev/nvidiactl"):
         message = "The host has an NVIDIA driver, but nvidia-smi is missing."
-        raise Refusal("broken", message, "Install the driver's utilities, or add their folder to PATH in `setup`.")
+        raise WorkerError("broken", message, "Install the driver's utilities, or add their folder to PATH in `setup`.")
     search = os.environ.get("PATH", "") + os.pathsep + "/opt/rocm/bin"
     if tool := shutil.which("rocm-smi", path=search):
         flags = [f"--show{what}" for what in _ROCM_SMI_SHOWS]
@@ -71,7 +71,7 @@ def _read_nvidia(tool: str) -> list[Gpu]:
         cause, hint = _NVIDIA_FAULTS.get(
             code, ("it lists no GPU", "Run nvidia-smi on the host, and mend what it says.")
         )
-        raise Refusal("broken", f"nvidia-smi exited with {code}: {cause}. It said: {_gist(text)}", hint)
+        raise WorkerError("broken", f"nvidia-smi exited with {code}: {cause}. It said: {_gist(text)}", hint)
     for process in smi.parse_nvidia_processes(listed):
         for gpu in gpus:
             if gpu["uuid"] == process["gpu"]:
@@ -85,7 +85,7 @@ def _ask_amd(*commands: list[str]) -> list[str]:
     # Both tools also exit non-zero when just one sensor is unsupported.
     if "{" not in text:
         message = f"{os.path.basename(commands[0][0])} exited with {code} and no report. It said: {_gist(text)}"
-        raise Refusal("broken", message, "Check that amdgpu is loaded and that this user may open /dev/kfd.")
+        raise WorkerError("broken", message, "Check that amdgpu is loaded and that this user may open /dev/kfd.")
     return [text for _, text in answers]
 
 
@@ -100,7 +100,7 @@ def _ask(*commands: list[str]) -> list[tuple[int, str]]:
         children = [subprocess.Popen(command, start_new_session=True, **pipes) for command in commands]
     except OSError as error:
         message = f"{commands[0][0]} cannot be run: {error.strerror}."
-        raise Refusal("broken", message, "Reinstall the driver; start a container with --gpus all.") from error
+        raise WorkerError("broken", message, "Reinstall the driver; start a container with --gpus all.") from error
     deadline = time.monotonic() + TOOL_TIMEOUT_S
     try:
         outputs = [child.communicate(timeout=max(deadline - time.monotonic(), 0.1))[0] for child in children]
@@ -110,7 +110,7 @@ def _ask(*commands: list[str]) -> list[tuple[int, str]]:
                 # No wait follows: a process that is stuck inside the driver may never die.
                 os.killpg(child.pid, signal.SIGKILL)
         message = f"{os.path.basename(commands[0][0])} hangs: no answer in {TOOL_TIMEOUT_S} s."
-        raise Refusal("broken", message, "The driver is stuck. Look for Xid errors in dmesg, and reboot.") from None
+        raise WorkerError("broken", message, "The driver is stuck. Look for Xid errors in dmesg, and reboot.") from None
     return [(child.returncode, out.decode(errors="replace")) for child, out in zip(children, outputs)]
 
 

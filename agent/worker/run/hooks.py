@@ -12,14 +12,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from . import gpus
-from .background import Activity
-from .calls import Call, Refusal
-from .folder import ENDED, RunFolder, read_json, write_json
-from .locks import Locks
-from .masker import Masker
-from .pulse import Pulse
-from .secrets import in_variables
+from agent.worker.devices import gpus
+from agent.worker.folder import ENDED, RunFolder, read_json, write_json
+from agent.worker.locks import Locks
+from agent.worker.masker import Masker
+from agent.worker.protocol import Call, WorkerError
+from agent.worker.pulse import Pulse
+from agent.worker.run.background import Activity
+from agent.worker.secrets import in_variables
 
 TIMEOUT_S = 120
 # A client that is following the run gets to fetch it before a hook can switch the box off.
@@ -130,7 +130,7 @@ class Hooks:
                 if run.status()["state"] not in ENDED:
                     return True
                 self._over.add(run.run_id)
-        with contextlib.suppress(Refusal):  # A box whose driver is broken does no work.
+        with contextlib.suppress(WorkerError):  # A box whose driver is broken does no work.
             found = gpus.read_gpus(hidden_too=True)
             return any(gpus.why_busy(gpu) or Locks("cuda", "").is_held(gpus.lock_name(gpu)) for gpu in found)
         return False

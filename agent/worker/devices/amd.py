@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from . import smi
-from .amd_throttle import Throttle
-from .smi import Gpu, Reading
+from agent.worker.devices import smi
+from agent.worker.devices.amd_throttle import Throttle
+from agent.worker.devices.smi import Gpu, Reading
 
 DRM = Path("/sys/class/drm")
 NEAR_C = 5

@@ -20,17 +20,22 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from . import allocation, background, crashes, gpus, hooks, masker, outputs, processes, slurm, views
-from .calls import Refusal, as_refusal
-from .clock import Clock
-from .folder import BEAT_S, MAX_LISTED, RunFolder, telemetry_name
-from .nodes import Nodes
-from .probe import cpu_name
-from .ranks import Ranks, path_with_python, quote_logs, torchrun_variables
-from .secrets import in_variables
-from .telemetry import Telemetry
-from .waiting import Seat, allocated_seat, take_seat
-from .watch import Watch, usage
+from agent.worker import masker
+from agent.worker.devices import gpus
+from agent.worker.devices.telemetry import Telemetry
+from agent.worker.devices.watch import Watch, usage
+from agent.worker.files import outputs, views
+from agent.worker.folder import BEAT_S, MAX_LISTED, RunFolder, telemetry_name
+from agent.worker.probe import cpu_name
+from agent.worker.protocol import WorkerError, as_worker_error
+from agent.worker.run import background, crashes, hooks, processes
+from agent.worker.run.clock import Clock
+from agent.worker.run.nodes import Nodes
+from agent.worker.run.ranks import Ranks, path_with_python, quote_logs, torchrun_variables
+from agent.worker.run.waiting import Seat, allocated_seat, take_seat
+from agent.worker.secrets import in_variables
+from agent.worker.slurm import commands as slurm
+from agent.worker.slurm import tasks as allocation
 
 TICK_S = 0.1
 RESERVE_BYTES = 64 * 2**10
@@ -73,7 +78,9 @@ class Supervisor:
         try:
             reserve.write_bytes(os.urandom(RESERVE_BYTES))
             if not self.has_its_secrets:
-                raise Refusal("secret", "The secrets did not reach the job.", "Remove --export from its directives.")
+                raise WorkerError(
+                    "secret", "The secrets did not reach the job.", "Remove --export from its directives."
+                )
             if not (self.spec["hooks"] or {}).get("on_idle"):
                 hooks.disarm(self.folder, self.spec["host"])
             if self.in_job:
@@ -84,7 +91,7 @@ class Supervisor:
             if seat and not self.interrupted():
                 self.execute(seat)
         except Exception as error:
-            refusal = as_refusal(error)
+            refusal = as_worker_error(error)
             self.outcome["problem"] = f"{refusal.message} {refusal.hint}"
         try:
             self.record_end(seat, reserve)
@@ -153,7 +160,7 @@ class Supervisor:
             watch.done.set()
             telemetry.stop()
             if self.outcome["stopped"] and self.in_job and not self.in_step:
-                with contextlib.suppress(Refusal):  # Its tasks on other nodes are out of our reach.
+                with contextlib.suppress(WorkerError):  # Its tasks on other nodes are out of our reach.
                     slurm.command("scancel", "--signal=TERM", os.environ["SLURM_JOB_ID"])
             ranks.end(self.spec["grace_s"] if self.outcome["stopped"] else processes.GRACE_S)
         killed = any(failure["code"] in (-9, 137) for failure in self.outcome["failures"])

@@ -11,9 +11,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from .crashes import Record
-from .processes import Family
-from .tree import read_process
+from agent.worker.devices.tree import read_process
+from agent.worker.run.crashes import Record
+from agent.worker.run.processes import Family
 
 SETTLE_S = 0.3  # For `nohup python train.py &` to become Python.
 LOOK_S, BUSY_CORES = 2, 0.05

@@ -10,12 +10,12 @@ import time
 from pathlib import Path
 from typing import Any
 
-from . import outputs
-from .blobs import file_digest
-from .calls import Call
-from .folder import ENDED, STREAMS, RunFolder
-from .launcher import DRAFT, status_of
-from .pulse import Pulse
+from agent.worker.files import outputs
+from agent.worker.files.blobs import file_digest
+from agent.worker.folder import ENDED, STREAMS, RunFolder
+from agent.worker.protocol import Call
+from agent.worker.pulse import Pulse
+from agent.worker.run.launcher import DRAFT, status_of
 
 
 def list_runs(call: Call, workdir: str) -> list[str]:

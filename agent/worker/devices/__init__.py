@@ -1,0 +1,1 @@
+"""Reads the GPUs, CPUs and memory of this host."""

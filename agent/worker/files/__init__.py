@@ -1,0 +1,1 @@
+"""Receives a run's source and data, and finds and sends the files that it wrote."""

@@ -1,0 +1,1 @@
+"""Starts a run, supervises it, and records how it ended."""

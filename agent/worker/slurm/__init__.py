@@ -1,0 +1,1 @@
+"""Submits runs to Slurm, and follows them there."""
