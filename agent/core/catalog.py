@@ -81,7 +81,7 @@ class Script:
 
     def refuse_syntax(self, problem: str) -> UsageError:
         what = "The command" if self.kind == "command" else self.path
-        hint = "Mend it and run it again."
+        hint = "Fix it and run it again."
         if self.kind == "python" and not _is_utf8(self.source) and re.search("(?i)utf-?8|encoding", problem):
             hint = "Save it as UTF-8, or name its encoding in its first line: # coding: gbk"
         return UsageError("syntax", f"{what} has a syntax error: {problem}.", hint)

@@ -66,6 +66,6 @@ def storage_errors() -> Iterator[None]:
             raise HostError("disk_full", f"This machine's disk is full{where}.", f"Free some space, {again}") from error
         if error.errno in (errno.EROFS, errno.EACCES, errno.EPERM):
             message = f"A file on this machine is read-only or not accessible{where}."
-            raise HostError("read_only", message, f"Mend its permissions, {again}") from error
+            raise HostError("read_only", message, f"Fix its permissions, {again}") from error
         message = f"A file on this machine cannot be used: {error.strerror or error}{where}."
-        raise HostError("storage", message, f"Mend that, {again}") from error
+        raise HostError("storage", message, f"Fix that, {again}") from error

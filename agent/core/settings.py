@@ -14,7 +14,7 @@ from agent.core.workspace import Workspace
 Lang = Literal["en", "zh"]
 MAX_BYTES = 2**20
 MAX_RESULT_MIB = 4
-# What keyboards, word processors and Windows put in a line that TOML refuses, and how to mend it.
+# What keyboards, word processors and Windows put in a line that TOML refuses, and how to fix it.
 _SLIPS = {
     "[“”‘’＂＇「」]": "It has curly or full-width quotes. Type plain ones: \" or '.",
     r"[！-～、【】\u3000\xa0\u200b\ufeff]": "It has a full-width sign or an unusual space. Type it again in ASCII.",
@@ -84,10 +84,10 @@ def read_toml(path: Path) -> dict[str, Any]:
     try:
         return tomllib.loads(text)
     except (ValueError, RecursionError) as error:
-        raise UsageError("toml", f"{path} is not valid TOML: {error}.", _how_to_mend(text, str(error))) from error
+        raise UsageError("toml", f"{path} is not valid TOML: {error}.", _how_to_fix(text, str(error))) from error
 
 
-def _how_to_mend(text: str, problem: str) -> str:
+def _how_to_fix(text: str, problem: str) -> str:
     """The line is never repeated, since it may hold a password."""
     place = re.search(r"at line (\d+), column (\d+)", problem)
     line = text.split("\n")[int(place[1]) - 1] if place else text.rstrip().rpartition("\n")[2]
@@ -98,7 +98,7 @@ def _how_to_mend(text: str, problem: str) -> str:
                 return hint
     if "overwrite" in problem or "twice" in problem:
         return "It is set twice. Keep one."
-    return 'Mend that line. Text needs plain quotes, as in user = "root".'
+    return 'Fix that line. Text needs plain quotes, as in user = "root".'
 
 
 def validate(model: type[Model], values: dict[str, Any], kind: str, where: str) -> Model:

@@ -22,7 +22,7 @@ from agent.runs.upload.bundle import NOTHING, Bundle, is_hidden
 from agent.runs.upload.credentials import is_credential
 
 DAY = timedelta(hours=24)
-# Runs are read back this far, since one that began long before the last day may still be going.
+# Runs are read back this far, since one that began long before the last day may still be running.
 _LOOK_BACK = timedelta(days=14)
 _SHORTEST_RUN_S = 1
 
@@ -63,7 +63,7 @@ class Policy:
 class ModelPolicy(Policy):
     is_model: ClassVar[bool] = True
     ask: Ask | None = None  # The person at the terminal, if there is one.
-    may_run: bool = True  # False while it answers a question or a refusal.
+    may_run: bool = True  # False while the model answers a question, or a message that says not to run.
 
     def require_asked(self) -> None:
         if not self.may_run:

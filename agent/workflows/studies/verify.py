@@ -132,7 +132,7 @@ class _VerifyStudy(Study):
             return judge(self._run, reruns, self._tolerance, self._request.varies)
         verdict: Agreed = "differs" if _is_evidence(last) else "unclear"
         why = message("studies.rerun_failed", state=last.state)
-        return [agreement(finding, None, 0, verdict, why.en, why.zh) for finding in self._run.findings]
+        return [agreement(finding, None, 0, verdict, why) for finding in self._run.findings]
 
     def conclude(self) -> None:
         store, last, judged = self.context.store, self._done[-1], self._judge(self._done)

@@ -23,11 +23,17 @@ def _as_one_value(value: object) -> str:
 
 
 def repeat(grid: Grid, base: RunSpec, hosts: list[str], each_host: bool, best: str | None) -> str:
-    words = ["gpu-experiment", "sweep", *[grid.script.origin] * (not grid.base.command), "--host", ",".join(hosts)]
+    program = [] if grid.base.command else [grid.script.origin]
+    words = ["gpu-experiment", "sweep", *program, "--host", ",".join(hosts)]
     for name, values in grid.values.items():
         words += ["--set", f"{name}={','.join(map(_as_one_value, values))}"]
-    words += ["--gpus", ",".join(map(str, grid.gpus))] * bool(grid.gpus)
-    return shlex.join(words + ["--each-host"] * each_host + (["--best", best] if best else []) + base.command_line())
+    if grid.gpus:
+        words += ["--gpus", ",".join(map(str, grid.gpus))]
+    if each_host:
+        words.append("--each-host")
+    if best:
+        words += ["--best", best]
+    return shlex.join(words + base.command_line())
 
 
 def confirm(ranking: list[Ranked], by: Objective, typed: dict[str, Any]) -> str | None:
@@ -37,10 +43,12 @@ def confirm(ranking: list[Ranked], by: Objective, typed: dict[str, Any]) -> str 
     rival = next((one for one in others if (one.run.gpus, one.run.seed) == (run.gpus, run.seed)), None)
     if rival is None:
         return None
-    words = ["gpu-experiment", "compare", *["--commands"] * bool(run.source.command), _side(rival.run), _side(run)]
+    words = ["gpu-experiment", "compare", *(["--commands"] if run.source.command else []), _side(rival.run), _side(run)]
     hosts_differ = rival.point.host != best.point.host
     words += ["--host-a", rival.run.host, "--host-b", run.host] if hosts_differ else ["--host", run.host]
-    words += ["--finding", by.key] + ["--better", f"{by.key}={by.better}"] * (direction(best.finding) != by.better)
+    words += ["--finding", by.key]
+    if direction(best.finding) != by.better:
+        words += ["--better", f"{by.key}={by.better}"]
     for flag, side in (("--env-a", rival.run), ("--env-b", run)):
         own = [f"{name}={value}" for name, value in side.env.items() if rival.run.env.get(name) != run.env.get(name)]
         words += [word for pair in without_secrets(own) for word in (flag, pair)]

@@ -78,8 +78,9 @@ class Grid:
             raise UsageError("too_large", message, "Sweep coarsely first, then around the best point.")
         if not (typed or counts or hosts):
             raise UsageError("usage", "There is nothing to sweep: give --set, --gpus or --each-host.", _EXAMPLE)
-        for name in typed.keys() & {name for name, axis in {"gpus": counts, "host": hosts}.items() if axis}:
-            raise UsageError("usage", f"Both --set {name} and --{name} are swept.", "Leave one of them out.")
+        for name, axis in {"gpus": counts, "host": hosts}.items():
+            if axis and name in typed:
+                raise UsageError("usage", f"Both --set {name} and --{name} are swept.", "Leave one of them out.")
         self.values = {name: self._checked(name, typed) for name in typed}
         self.gpus = counts
         self.fixed = {name: values[0] for name, values in self.values.items() if len(values) == 1}

@@ -32,7 +32,7 @@ MAX_COLUMNS, MAX_PLOTS = 5, 3
 
 def write_note(workspace: Workspace, record: Record) -> None:
     sweep = Sweep.of(record, RunStore(workspace))
-    if not record.settled:  # Points that were queued before an edit may have come home only now.
+    if not record.settled:  # Points that were queued before an edit may have been downloaded only now.
         for label in inputs.superseded(sweep.runs, RunStore(workspace)):
             del sweep.runs[label], record.runs[label]
     with locked(workspace.notebook):
@@ -139,7 +139,8 @@ def _path(workspace: Workspace, record: Record) -> Path:
         return folder / Path(record.note).name
     words = re.findall(r"[^\W_]+", " ".join([record.experiment.removeprefix("gpu_"), *record.points[0].axes]).lower())
     stem = f"sweep-{'-'.join(words)[:60]}".rstrip("-")
-    return next(path for n in count(1) if not (path := folder / f"{stem}{f'-{n}' * (n > 1)}.md").exists())
+    paths = (folder / (f"{stem}-{number}.md" if number > 1 else f"{stem}.md") for number in count(1))
+    return next(path for path in paths if not path.exists())
 
 
 def _drawings(sweep: Sweep) -> dict[str, tuple[dict[str, Points], Plot]]:
@@ -150,7 +151,7 @@ def _drawings(sweep: Sweep) -> dict[str, tuple[dict[str, Points], Plot]]:
     for number, finding in enumerate(columns(sweep)[:MAX_PLOTS], 1):
         lines = _lines(done, x, finding.key) if x else {}
         if x and len({cell.value for line in lines.values() for _, cell in line}) > 1:
-            drawn[f"{number}.png"] = lines, Plot(x=x, y=[finding.key], by=None, log="x" * _is_wide(spans[x]))
+            drawn[f"{number}.png"] = lines, Plot(x=x, y=[finding.key], by=None, log="x" if _is_wide(spans[x]) else "")
     if curves := sweep.scaling:
         drawn[_SCALING] = _scaling_lines(curves), Plot(x="gpus", y=["speedup"], by="gpus", log="")
     return drawn
@@ -181,7 +182,7 @@ def _lines(done: Done, x: str, key: str) -> dict[str, Points]:
         if (finding := results.finding_of(run, key)) and is_number(finding.value):
             others = Point(settings={name: value for name, value in point.axes.items() if name != x}).label
             cell = Cell(**finding.model_dump(include={"value", "unit", "low", "high"}))
-            label = f"{others} {run.device.name * mixed}".strip()
+            label = f"{others} {run.device.name}".strip() if mixed else others
             lines.setdefault(label, []).append((_position(point.axes[x]), cell))
     return lines
 
@@ -191,6 +192,6 @@ def _scaling_lines(curves: list[Scaling]) -> dict[str, Points]:
     counts = sorted({step.run.total_gpus for curve in curves for step in curve.steps})
     lines = {"ideal": [(gpus, Cell(value=gpus / counts[0], unit="x")) for gpus in counts]}
     for curve in curves:
-        label = f"{curve.series} {curve.device * mixed}".strip() or curve.steps[0].finding.key
+        label = (f"{curve.series} {curve.device}".strip() if mixed else curve.series) or curve.steps[0].finding.key
         lines[label] = [(step.run.total_gpus, Cell(value=step.speedup, unit="x")) for step in curve.steps]
     return lines
