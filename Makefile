@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install run test test-slow test-gpu gpu-wheels lint
+.PHONY: install run test test-slow test-old-kit test-gpu gpu-wheels lint
 
 install: .venv/installed
 
@@ -19,7 +19,13 @@ test: install
 	$(BIN)/python -m pytest -n 4 --dist loadgroup --durations 15
 
 test-slow: install
-	$(BIN)/python -m pytest -m slow -n 3 --dist loadgroup --durations 40
+	$(BIN)/python -m pytest -m slow -n 4 --dist loadgroup --durations 40
+
+# The kit's own tests on Python 3.9 with torch 2.0, in the conda that .ci/run makes.
+test-old-kit:
+	@test -n '$(GPU_EXPERIMENT_TEST_CONDA)' || { echo 'Set GPU_EXPERIMENT_TEST_CONDA, as .ci/run does.' >&2; exit 1; }
+	OMP_NUM_THREADS=1 PYTHONPATH='$(CURDIR)/experiments' '$(GPU_EXPERIMENT_TEST_CONDA)/envs/myconda/bin/python' -m pytest \
+		-q -p no:cacheprovider -c /dev/null --rootdir tests/kit --confcutdir tests/kit --disable-warnings tests/kit
 
 # These two use the machine's own Python and torch, and install nothing into it.
 test-gpu:

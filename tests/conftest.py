@@ -26,8 +26,17 @@ os.environ["OMP_NUM_THREADS"] = "1"
 # Each test has a new home, where matplotlib would scan all fonts again.
 os.environ.setdefault("MPLCONFIGDIR", str(Path(__file__).parents[1] / ".matplotlib_cache"))
 
-# Every command is typed in these, each into a new interpreter. A fork would hide a missing import or an import cycle.
+# These type each command into a new interpreter, since a fork would hide a missing import or an import cycle.
 NEVER_FORKED = ("tests/contract/", "tests/packaging/", "tests/features/test_main_job.py")
+# Each mark, and the fixtures and paths that give it to a test.
+NEEDS = {
+    "ssh": ({"box"}, ("tests/faults/test_campaign.py::test_the_campaign",)),
+    "slurm": ({"slurm", "cluster"}, ("tests/hosts/test_slurm.py::test_time_limit",)),
+    "docker": ({"engine", "container"}, ()),
+    "torch": ({"conda"}, ("tests/kit/", "tests/catalog/", "tests/packaging/", "tests/features/test_main_job.py")),
+}
+# These take long or mostly wait. Started late, they would leave the cores idle at the end.
+STARTED_FIRST = ("tests/hosts/test_slurm.py", "tests/faults/test_campaign.py", "tests/packaging/")
 
 
 @pytest.fixture(autouse=True)
@@ -115,12 +124,15 @@ def container(user, engine):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """One worker takes all the tests of a server, so that only it starts one."""
+    """Marks each test with what it needs, gives all the tests of a server to one worker, and starts long ones first."""
     for item in items:
         used = {*item.fixturenames, getattr(item, "callspec", None) and item.callspec.params.get("host")}
-        for group, fixtures in {"slurm": {"slurm", "cluster"}, "docker": {"engine", "container"}}.items():
-            if used & fixtures:
-                item.add_marker(pytest.mark.xdist_group(group))
+        for mark, (fixtures, paths) in NEEDS.items():
+            if used & fixtures or item.nodeid.startswith(paths):
+                item.add_marker(mark)
+            if used & fixtures and mark in ("slurm", "docker"):
+                item.add_marker(pytest.mark.xdist_group(mark))
+    items.sort(key=lambda item: not item.nodeid.startswith(STARTED_FIRST))
 
 
 @pytest.fixture(params=["local", "box", "container", "cluster"])

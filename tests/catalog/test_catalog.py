@@ -1,5 +1,7 @@
 """The whole catalog through the command line, on today's torch and on 2.0; its runner; and its page.
 
+These runs hurry their timing loops. The real loops run in the main job and in parts 1 and 3 of the acceptance.
+
 `python tests/catalog/test_catalog.py` rewrites docs/catalog.md from the experiments' sources.
 """
 
@@ -13,7 +15,7 @@ import pytest
 
 from gpuexp.__main__ import GROUPS, catalog
 from gpuexp.signature import as_typed, read_signature
-from support import CHECKOUT
+from support import CHECKOUT, HURRY
 from support.acceptance import rehearse
 
 # The findings of each experiment on a CPU. `=` gives an exact value; `~` and `%` mark simulated and modelled ones.
@@ -87,7 +89,7 @@ def assert_exact(run, words):
 @pytest.fixture(scope="module")
 def rehearsal(tmp_path_factory):
     """The acceptance runs the whole catalog on today's torch, so its archive serves here too."""
-    return rehearse(tmp_path_factory.mktemp("acceptance"), "PART=2")
+    return rehearse(tmp_path_factory.mktemp("acceptance"), "PART=2", PYTHONPATH=str(HURRY))
 
 
 @pytest.mark.slow
@@ -96,14 +98,15 @@ def rehearsal(tmp_path_factory):
 def test_each_experiment_gives_its_findings_and_a_note(rehearsal, name):
     (path,) = rehearsal.folder.glob(f"notebook/runs/*[0-9]-{name.replace('_', '-')}-????????/run.json")
 
-    assert rehearsal.results[f"gates[gpu_{name}]"] == "passed" and rehearsal.status == 0
+    assert rehearsal.results[f"gates[gpu_{name}]"] == "passed"
+    assert rehearsal.status == 0
     assert_whole(rehearsal.folder, json.loads(path.read_bytes()), name, "## How to read this")
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", FINDINGS)
 def test_each_experiment_does_so_on_old_torch_and_in_chinese(user, conda, name):
-    user.profile("local", python=str(conda / "envs/myconda/bin/python"))
+    user.profile("local", python=str(conda / "envs/myconda/bin/python"), env={"PYTHONPATH": str(HURRY)})
 
     run = user.json("run", f"gpu_{name}", "--lang", "zh")
 
@@ -117,16 +120,25 @@ def assert_whole(root, run, name, heading):
     found = {finding["key"]: finding["basis"] for finding in run["findings"]}
     assert {key: expected[key] for key in MAY_BE_SKIPPED & expected.keys()} | found == expected
     assert_exact(run, FINDINGS[name])
-    assert run["gates"] and run["conclusions"] and all(each["title"] and each["title_zh"] for each in run["findings"])
+    assert run["gates"]
+    assert run["conclusions"]
+    assert all(each["title"] for each in run["findings"])
+    assert all(each["title_zh"] for each in run["findings"])
     assert all(CHINESE.search(each["text_zh"]) for each in run["conclusions"])
     note, folder = (root / run["note"]).read_text("utf-8"), root / run["dir"]
-    assert ".png)" in note and "No plot" not in note and "无法作图" not in note and heading in note
-    assert "Warning" not in (folder / "log.txt").read_text("utf-8") and not list(folder.glob("files/*"))
+    assert ".png)" in note
+    assert "No plot" not in note
+    assert "无法作图" not in note
+    assert heading in note
+    assert "Warning" not in (folder / "log.txt").read_text("utf-8")
+    assert list(folder.glob("files/*")) == []
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "settings", "values"), WITH_SETTINGS)
 def test_a_setting_reaches_its_exact_value(user, name, settings, values):
+    user.profile("local", env={"PYTHONPATH": str(HURRY)})
+
     assert_exact(user.json("run", f"gpu_{name}", *(f"--set={pair}" for pair in settings.split())), values)
 
 
@@ -140,7 +152,7 @@ def test_parameters_out_of_range_or_at_odds_are_refused_with_the_reason(user):
 
 
 @pytest.mark.slow
-def test_the_runner_needs_only_torch_goes_on_past_a_failure_and_resumes(tmp_path, conda):
+def test_the_runner_needs_only_torch_continues_past_a_failure_and_resumes(tmp_path, conda):
     def runner(*words):
         command = [conda / "envs/myconda/bin/python", CHECKOUT / "experiments/gpuexp", tmp_path, *words]
         return subprocess.run(command, capture_output=True, text=True)

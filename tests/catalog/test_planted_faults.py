@@ -3,17 +3,24 @@
 import json
 import os
 import shutil
-import subprocess
 import sys
+from contextlib import closing
 
 import pytest
 
 from support import CHECKOUT
+from support.forks import Fork, ForkServer
 
 pytestmark = pytest.mark.slow
 
 SEEDS = range(int(os.environ.get("GPU_EXPERIMENT_TEST_SEEDS", 3)))
-HURRY = "\nWARM_S = BLOCK_S = MIN_S = 0\nTARGET_DEVIATION, RACE_ROUNDS = 99, 2\n"
+# Added to the copy's timing.py and ranks.py.
+HURRY = "\nWARM_S = BLOCK_S = MIN_S = REST_S = 0\nTARGET_DEVIATION, RACE_ROUNDS = 99, 2\n"
+FORK_RANKS = """
+import functools, types, support.forks
+subprocess = types.SimpleNamespace(**vars(subprocess))
+subprocess.Popen = functools.partial(support.forks.Fork, {address!r})
+"""
 # The file, the line as it is and as it is broken, the experiment, and words of a gate that must fail.
 FAULTS = [
     ("attention", ".tril(keys - queries)", ".tril()", "prefix_caching", "completion logits"),
@@ -67,40 +74,60 @@ FAULTS = [
 ]  # fmt: skip
 
 
+@pytest.fixture(scope="session")
+def torch_forks():
+    """Has loaded torch, and nothing of the kit, which each test copies. Optimisers import `_dynamo`."""
+    with closing(ForkServer(["-c", "import pytest, torch, torch._dynamo"], os.environ)) as server:
+        yield server
+
+
 @pytest.fixture
-def root(tmp_path):
+def root(tmp_path, torch_forks):
     root = shutil.copytree(CHECKOUT / "experiments", tmp_path / "experiments")
-    with (root / "gpuexp/timing.py").open("a") as timing:
-        timing.write(HURRY)
+    for name, ending in {"timing": HURRY, "ranks": FORK_RANKS.format(address=torch_forks.address)}.items():
+        with (root / f"gpuexp/{name}.py").open("a") as source:
+            source.write(ending)
     return root
 
 
-def gates(root, name, types, seeds):
-    """The exit status, and the gates of all seeds."""
-    (experiment,), records, kit = root.glob(f"*/gpu_{name}.py"), root / "records", CHECKOUT / "tests/kit"
-    command = [experiment, "--device=cpu", f"--records={records}", f"--seed={seeds[0]}"]
-    if types == "gpu":
-        command = [kit / "gpu_types.py", experiment, records, *map(str, seeds)]
-    env = os.environ | {"PYTHONPATH": f"{root}{os.pathsep}{kit}", "OMP_NUM_THREADS": "1"}
-    status = subprocess.run([sys.executable, *command], env=env, timeout=600).returncode
-    return status, [record for record in map(json.loads, records.read_text().splitlines()) if record["type"] == "gate"]
+@pytest.fixture
+def gates(root, torch_forks):
+    def gates(name, types, seeds):
+        """Returns the exit status, and the gates of all seeds."""
+        (experiment,) = root.glob(f"*/gpu_{name}.py")
+        records, kit = root / "records", CHECKOUT / "tests/kit"
+        command = [experiment, "--device=cpu", f"--records={records}", f"--seed={seeds[0]}"]
+        if types == "gpu":
+            command = [kit / "gpu_types.py", experiment, records, *seeds]
+        env = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, (root, kit, kit.parent)))}
+        process = Fork(torch_forks.address, [sys.executable, *command], env=env)
+        try:
+            status = process.wait(600)
+        finally:
+            process.kill()
+        written = map(json.loads, records.read_text().splitlines())
+        return status, [record for record in written if record["type"] == "gate"]
+
+    return gates
 
 
 @pytest.mark.parametrize("name", sorted(path.stem[4:] for path in CHECKOUT.glob("experiments/[!v]*/gpu_*.py")))
-def test_right_code_passes_in_a_gpus_types(root, name):
-    status, found = gates(root, name, "gpu", SEEDS)
+def test_right_code_passes_in_a_gpus_types(gates, name):
+    status, found = gates(name, "gpu", SEEDS)
 
     assert [gate for gate in found if not gate["passed"]] == []
-    assert status == 0 and len(found) >= len(SEEDS)
+    assert status == 0
+    assert len(found) >= len(SEEDS)
 
 
 @pytest.mark.parametrize("types", ["fp32", "gpu"])
 @pytest.mark.parametrize(("file", "right", "wrong", "name", "gate"), FAULTS, ids=[f"{f[0]}-{f[3]}" for f in FAULTS])
-def test_a_gate_catches(root, file, right, wrong, name, gate, types):
+def test_a_gate_catches(root, gates, file, right, wrong, name, gate, types):
     (broken,) = root.glob(f"*/{file}.py")
     assert broken.read_text().count(right) == 1
     broken.write_text(broken.read_text().replace(right, wrong))
 
-    status, found = gates(root, name, types, SEEDS[:1])
+    status, found = gates(name, types, SEEDS[:1])
 
-    assert status == 1 and any(gate in each["name"] for each in found if not each["passed"])
+    assert status == 1
+    assert any(gate in each["name"] for each in found if not each["passed"])

@@ -16,9 +16,11 @@ def test_each_fault_in_the_manual_names_tests_that_exist():
     rows = re.findall(r"^\|(?! What goes wrong|---).*\|(.*)\|$", (CHECKOUT / "docs/faults.md").read_text(), re.M)
     named = [re.findall(r"`(\w+)::(\w+)`", row) for row in rows]
 
-    assert rows and all(named)
+    assert rows
+    assert all(named)
     for file, test in (one for row in named for one in row):
-        assert f"def test_{test}(" in (CHECKOUT / f"tests/test_{file}.py").read_text(), test
+        (path,) = CHECKOUT.glob(f"tests/**/test_{file}.py")
+        assert f"def test_{test}(" in path.read_text(), test
 
 
 @pytest.mark.slow

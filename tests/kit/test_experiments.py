@@ -137,7 +137,7 @@ def test_a_wrong_product_or_copy_fails_its_gate(bench, hurry, monkeypatch):
     assert bench.failed_gates == ["fp32 GEMM equals float64 at n=16", "copy equals its source at 1 MiB"]
 
 
-def test_the_cuda_calls_that_the_stand_in_replaces_exist_in_this_torch():
+def test_this_version_of_torch_still_has_the_cuda_calls_that_the_stand_in_replaces():
     inspect.signature(torch.cuda.graph).bind(None, pool=None, stream=None)
     inspect.signature(torch.cuda.Event.__new__).bind(None, enable_timing=True)
     assert all(map(callable, (torch.cuda.Stream.wait_stream, torch.cuda.CUDAGraph.replay, torch.cuda.Event.record)))

@@ -23,7 +23,7 @@ import pytest
 import torch
 from host_bound import BY_NATURE
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_flatten, tree_map
+from torch.utils._pytree import tree_map
 
 from gpuexp import extension, ranks, timing
 from gpuexp.backend import CACHE_BYTES
@@ -91,7 +91,20 @@ def kernel_seconds(card, name, inputs, outputs):
 
 
 def tensors(tree):
-    return [leaf for leaf in tree_flatten(tree)[0] if isinstance(leaf, torch.Tensor)]
+    if isinstance(tree, dict):
+        return tensors(list(tree.values()))
+    if isinstance(tree, (list, tuple)):
+        return [tensor for branch in tree for tensor in tensors(branch)]
+    return [tree] if isinstance(tree, torch.Tensor) else []
+
+
+def layout_of(tree):
+    """A hashable form of an operator's arguments, with all that decides the shapes and types of its results."""
+    if isinstance(tree, (list, tuple)):
+        return tuple(map(layout_of, tree))
+    if isinstance(tree, torch.Tensor):
+        return tree.shape, tree.stride(), tree.dtype
+    return type(tree), tree
 
 
 def is_large(tensor):
@@ -113,6 +126,7 @@ class Hollow(TorchDispatchMode):
         super().__init__()
         self.launch = launch
         self.live, self.held, self.peak = set(), 0, 0
+        self.meta_results = {}  # torch works most of them out in Python, slowly.
 
     def __torch_dispatch__(self, operator, types, arguments=(), keywords=None):
         keywords = keywords or {}
@@ -150,8 +164,10 @@ class Hollow(TorchDispatchMode):
             return keywords.get("out", arguments[0]) if operator._schema.returns else None
         if operator.__name__.startswith("index.") and arguments[1][0].dtype == torch.bool:
             return stand_in_for(meta(arguments[0]).flatten())
-        result = operator(*tree_map(meta, arguments), **tree_map(meta, keywords))
-        return tree_map(lambda x: stand_in_for(x) if isinstance(x, torch.Tensor) else x, result)
+        call = operator, layout_of((arguments, list(keywords.items())))
+        if call not in self.meta_results:
+            self.meta_results[call] = operator(*tree_map(meta, arguments), **tree_map(meta, keywords))
+        return tree_map(lambda x: stand_in_for(x) if isinstance(x, torch.Tensor) else x, self.meta_results[call])
 
 
 @pytest.fixture(autouse=True)

@@ -1,22 +1,14 @@
-"""Installs, and a box like the rented one: conda, Python 3.9 and torch 2.0. `.ci/run` prepares that conda."""
+"""Installs, and a host like a rented one: conda, Python 3.9 and torch 2.0. `.ci/run` prepares that conda."""
 
-import os
 import subprocess
 import sys
+from importlib.metadata import distribution
 
 import pytest
 
 from support import CHECKOUT
 
 pytestmark = pytest.mark.slow
-
-
-def test_the_kit_passes_its_tests_on_python_39_with_torch_20(conda):
-    pytest_command = [conda / "envs/myconda/bin/python", "-m", "pytest", "-qp", "no:cacheprovider", "-c", os.devnull]
-    kit = CHECKOUT / "tests/kit"
-    env = {**os.environ, "PYTHONPATH": str(CHECKOUT / "experiments")}
-
-    assert subprocess.run([*pytest_command, f"--confcutdir={kit}", kit], env=env).returncode == 0
 
 
 def test_a_rented_box_from_its_ssh_line_to_a_note(user, box, conda):
@@ -34,24 +26,43 @@ def test_a_rented_box_from_its_ssh_line_to_a_note(user, box, conda):
     assert user.json("cancel", run_id)["state"] == "cancelled"
 
 
-@pytest.mark.parametrize("way", ["wheel", "git"])
-def test_an_installed_copy_runs_the_main_job_in_an_empty_folder(user, tmp_path, way):
-    subprocess.run([sys.executable, "-m", "venv", tmp_path / "venv"], check=True)
-    pip, source = [tmp_path / "venv/bin/pip", "--quiet"], f"git+file://{CHECKOUT}"
-    if way == "wheel":
+@pytest.fixture(scope="session")
+def venv(tmp_path_factory):
+    """An environment with only torch, linked from ours, so that pip must still bring all else that is declared."""
+    folder = tmp_path_factory.mktemp("venv")
+    subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+    (site,) = folder.glob("lib/*/site-packages")
+    torch = distribution("torch")
+    for name in {path.parts[0] for path in torch.files} - {".."}:
+        (site / name).symlink_to(torch.locate_file(name))
+    return folder
+
+
+@pytest.fixture(params=["wheel", "git"])
+def installed(request, venv, tmp_path):
+    """The environment, with the project installed from a wheel or from git."""
+    pip, source = [venv / "bin/pip", "--quiet"], f"git+file://{CHECKOUT}"
+    if request.param == "wheel":
         subprocess.run([*pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, CHECKOUT], check=True)
         (source,) = tmp_path.glob("*.whl")
-    subprocess.run([*pip, "install", "torch==2.13.0", source], check=True)
+    subprocess.run([*pip, "install", "--no-compile", source], check=True)
+    yield venv
+    subprocess.run([*pip, "uninstall", "--yes", "gpu-experiment"], check=True)
+
+
+@pytest.mark.xdist_group("venv")
+def test_an_installed_copy_runs_the_main_job_in_an_empty_folder(user, tmp_path, installed):
     (empty := tmp_path / "empty").mkdir()
-    user.program = [tmp_path / "venv/bin/gpu-experiment"]
+    user.program = [installed / "bin/gpu-experiment"]
 
     run = user.json("run", "gpu_cuda_graph_deep", cwd=empty)
 
-    assert "trace_speedup" in (empty / run["note"]).read_text() and "trace_speedup" in (empty / "MEMORY.md").read_text()
-    (record,) = tmp_path.glob("venv/lib/*/site-packages/gpu_experiment-*/RECORD")
-    installed = {line.split("/")[0] for line in record.read_text().splitlines()}
-    assert installed == {"agent", "gpuexp", record.parent.name, ".."}
+    assert "trace_speedup" in (empty / run["note"]).read_text()
+    assert "trace_speedup" in (empty / "MEMORY.md").read_text()
+    (record,) = installed.glob("lib/*/site-packages/gpu_experiment-*/RECORD")
+    folders = {line.split("/")[0] for line in record.read_text().splitlines()}
+    assert folders == {"agent", "gpuexp", record.parent.name, ".."}
     assert (record.parents[1] / "agent/data/hosts/examples/a16.toml").is_file()
     assert len(user.json("list", cwd=empty)) == 37
-    alone = [tmp_path / "venv/bin/python", "-m", "gpuexp", "out", "gpu_scheduler_sim", "--device=cpu", "--size=quick"]
+    alone = [installed / "bin/python", "-m", "gpuexp", "out", "gpu_scheduler_sim", "--device=cpu", "--size=quick"]
     subprocess.run(alone, cwd=empty, check=True)

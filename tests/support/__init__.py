@@ -6,6 +6,7 @@ import pytest
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 CORPUS = CHECKOUT.parent / "shared/corpus"
+HURRY = CHECKOUT / "tests/support/hurry"  # On a run's PYTHONPATH, it shortens the timing loops.
 
 
 def need(present, what):

@@ -25,7 +25,7 @@ def unpack(folder, status, printed):
     return SimpleNamespace(folder=folder, status=status, printed=printed, report=report, results=results)
 
 
-def rehearse(folder, *variables):
+def rehearse(folder, *variables, **environment):
     # Other tests share the cores, so the limit that suits a GPU is too tight.
-    done = make_test_gpu(folder, "REHEARSE=1", "MINUTES=30", *variables)
+    done = make_test_gpu(folder, "REHEARSE=1", "MINUTES=30", *variables, **environment)
     return unpack(folder, done.returncode, done.stdout)

@@ -12,7 +12,6 @@ import os
 import runpy
 import select
 import shutil
-import signal
 import socket
 import subprocess
 import sys
@@ -109,19 +108,26 @@ class Fork(subprocess.Popen):
             self._link.close()
 
 
+def _reap():
+    """Ignoring SIGCHLD would do too, but `time make test` would then leave out the programs' CPU time."""
+    with contextlib.suppress(ChildProcessError):
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+
+
 def _serve(folder):
     """Returns only in a new process, with its link to the caller."""
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
         listener.bind(f"{folder}/socket")
         listener.listen(64)
-        signal.signal(signal.SIGCHLD, signal.SIG_IGN)
         print("ready", flush=True)
         while 0 not in select.select([0, listener], [], [])[0]:
             link, _ = listener.accept()
             if os.fork() == 0:
-                signal.signal(signal.SIGCHLD, signal.SIG_DFL)
                 return link
             link.close()
+            _reap()
+    _reap()
     shutil.rmtree(folder)
     os._exit(0)
 
