@@ -1,42 +1,31 @@
-"""Whether later runs bear a run's findings out: exactly, or for timings within a tolerance.
+"""Judges whether later runs reproduce a run's findings: exactly, or for timings within a tolerance.
 
 The runs are unpaired, so this is coarse on purpose. Whether a difference of a few percent is real is for `compare`.
 """
 
 import math
-import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from statistics import median_low
 
+from agent.core.messages import Message, joined, message
 from agent.core.run import Agreed, Agreement, Finding, Remark, Run
 from agent.core.spec import same_work
 from agent.core.store import RunStore
 from agent.notes.changes import changed_between
 from agent.notes.figures import both_figures
+from agent.results.directions import sounds_timed
 from agent.results.findings import matches_any
 
 TOLERANCE = 0.25  # The least slowdown that separate processes show reliably.
 START_UP_S = 2  # Starting Python and importing torch can vary by this much, whatever the script.
 ROUNDING, OTHER_DEVICE = 1e-9, 1e-3  # Another device adds in another order.
-NAMED = 3
-
-_TIMED_WORD = re.compile(
-    r"(?<![a-z])([mnuµ]s|secs?|seconds?|minutes|hours|(run|wall|step)?times?|timings?|latenc(y|ies)|elapsed|duration"
-    r"|took|throughput|speed(up)?s?|bandwidth|bw|[tg]flops?|[gmt]bps|[fiqrt]ps|ttft|tpot|itl|mfu|overhead)(?![a-z])"
-    r"|[_/]s(?![a-z0-9])|耗时|用时|时间|延迟|时延|吞吐|速度|加速|带宽|算力"
-)
-_CIRCUMSTANCES = {"torch": "torch", "python": "Python", "cuda": "CUDA", "driver": "driver", "threads": "threads"}
-
-
-def _sounds_timed(finding: Finding) -> bool:
-    words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", f"{finding.key}_{finding.unit}").lower()
-    return _TIMED_WORD.search(words) is not None
+NAMED = 3  # How many findings a warning names.
 
 
 def timings_of(run: Run) -> set[str]:
-    """The keys that a clock has a part in. A script does not say which they are, so names and units must."""
+    """Return the keys of findings that depend on timing. For a plain script, guess from the name and unit."""
     timed = {
-        f.key for f in run.findings if f.low is not None or (f.basis in ("measured", "reported") and _sounds_timed(f))
+        f.key for f in run.findings if f.low is not None or (f.basis in ("measured", "reported") and sounds_timed(f))
     }
     if not timed - {"wall_time"}:
         return timed
@@ -46,12 +35,12 @@ def timings_of(run: Run) -> set[str]:
         for f in run.findings
         if isinstance(f.value, float)
         and not f.unit.startswith(("bytes", "nats"))
-        and (f.unit in ("x", "%") or f.basis == "modelled" or _sounds_timed(f))
+        and (f.unit in ("x", "%") or f.basis == "modelled" or sounds_timed(f))
     }
 
 
 def judge(run: Run, reruns: Sequence[Run], tolerance: float = TOLERANCE, varies: Sequence[str] = ()) -> list[Agreement]:
-    """`varies` are further keys, or globs, to treat as timings."""
+    """Compare each finding with the reruns'. `varies` are further keys, or globs, to treat as timings."""
     timings, results = timings_of(run), [{f.key: f for f in rerun.findings} for rerun in reruns]
     elsewhere = any(rerun.device.name != run.device.name for rerun in reruns)
     disturbed = any(one.disturbed for one in (run, *reruns))
@@ -59,98 +48,109 @@ def judge(run: Run, reruns: Sequence[Run], tolerance: float = TOLERANCE, varies:
     for stored in run.findings:
         again = [result[stored.key] for result in results if stored.key in result]
         if len(again) < len(reruns):
-            judged.append(agreement(stored, None, 0, "differs", "the rerun did not report it", "重跑没有给出这一项"))
-        elif stored.key in timings or matches_any(stored.key, list(varies)):
+            judged.append(agreement(stored, None, 0, "differs", message("verify.not_reported")))
+            continue
+        if stored.key in timings or matches_any(stored.key, list(varies)):
             judged.append(_timing(stored, again, tolerance, elsewhere and stored.key in timings, disturbed))
         else:
             judged.append(_exact(stored, again, OTHER_DEVICE if elsewhere and isinstance(stored.value, float) else 0))
-        judged[-1].rerun_host_bound = len(again) == len(reruns) and any(f.host_bound for f in again)
+        judged[-1].rerun_host_bound = any(f.host_bound for f in again)
     return judged
 
 
-def agreement(stored: Finding, value: float | None, tolerance: float, verdict: Agreed, en: str, zh: str) -> Agreement:
-    facts = {"key": stored.key, "unit": stored.unit, "stored": stored.value, "rerun": value, "tolerance": tolerance}
-    facts["stored_host_bound"] = stored.host_bound
-    return Agreement.model_validate(facts | {"verdict": verdict, "reason": en, "reason_zh": zh})
+def agreement(stored: Finding, value: float | None, tolerance: float, verdict: Agreed, why: Message) -> Agreement:
+    return Agreement(
+        key=stored.key,
+        unit=stored.unit,
+        stored=stored.value,
+        stored_host_bound=stored.host_bound,
+        rerun=value,
+        tolerance=tolerance,
+        verdict=verdict,
+        reason=why.en,
+        reason_zh=why.zh,
+    )
 
 
-def _change(stored: float, value: float) -> str:
-    return f"{100 * (value - stored) / abs(stored):+.3g}%" if stored else f"{value:+.3g}"
+def _reason(code: str, stored: float, value: float, tolerance: float) -> Message:
+    change = f"{100 * (value - stored) / abs(stored):+.3g}%" if stored else f"{value:+.3g}"
+    return message(code, change=change, tolerance=f"{100 * tolerance:g}%", seconds=START_UP_S)
 
 
 def _exact(stored: Finding, again: list[Finding], tolerance: float) -> Agreement:
     value = max((f.value for f in again), key=lambda value: abs(value - stored.value))
     is_count = isinstance(value, int) and isinstance(stored.value, int)
+    verdict: Agreed
     if value == stored.value or (not is_count and math.isclose(value, stored.value, rel_tol=ROUNDING)):
-        return agreement(stored, value, tolerance, "reproduced", "the same value", "数值相同")
-    off = _change(stored.value, value)
-    if abs(value - stored.value) <= tolerance * abs(stored.value):
-        en, zh = f"{off}, within rounding on another device", f"{off}，在不同设备的舍入误差之内"
-        return agreement(stored, value, tolerance, "reproduced", en, zh)
-    return agreement(stored, value, tolerance, "differs", f"{off}, and it is no timing", f"{off}，且不是计时数据")
+        verdict, code = "reproduced", "verify.identical"
+    elif abs(value - stored.value) <= tolerance * abs(stored.value):
+        verdict, code = "reproduced", "verify.rounding"
+    else:
+        verdict, code = "differs", "verify.not_identical"
+    return agreement(stored, value, tolerance, verdict, _reason(code, stored.value, value, tolerance))
 
 
 def _timing(stored: Finding, again: list[Finding], tolerance: float, elsewhere: bool, disturbed: bool) -> Agreement:
     value = median_low(f.value for f in again)
-    off, limit, gap = _change(stored.value, value), f"{100 * tolerance:g}%", abs(value - stored.value)
+    gap = abs(value - stored.value)
     low = min(f.value if f.low is None else f.low for f in again)
     high = max(f.value if f.high is None else f.high for f in again)
     own_low, own_high = (stored.value if edge is None else edge for edge in (stored.low, stored.high))
+    verdict: Agreed
     if not gap:
-        return agreement(stored, value, tolerance, "reproduced", "the same value", "数值相同")
-    said: tuple[Agreed, str, str]
-    if elsewhere:
-        said = "unclear", "but timed on another device", "但计时来自另一种设备"
-    elif gap <= tolerance * min(abs(value), abs(stored.value)):  # Of the smaller, so a time and its rate fare alike.
-        said = "reproduced", f"within {limit}", f"在 {limit} 之内"
+        verdict, code = "reproduced", "verify.identical"
+    elif elsewhere:
+        verdict, code = "unclear", "verify.other_device"
+    elif gap <= tolerance * min(abs(value), abs(stored.value)):  # Of the smaller, so a time and its rate agree.
+        verdict, code = "reproduced", "verify.within_tolerance"
     elif stored.key == "wall_time" and gap <= START_UP_S:
-        said = "reproduced", f"within {START_UP_S} s for start-up", f"在启动耗时的 {START_UP_S} 秒余量之内"
+        verdict, code = "reproduced", "verify.start_up"
     elif disturbed:
-        said = "unclear", "but timings were disturbed", "但计时受到了干扰"
+        verdict, code = "unclear", "verify.disturbed"
     elif low <= own_high and own_low <= high:
-        said = "unclear", "but within the spread of the timings", "但未超出计时本身的波动"
+        verdict, code = "unclear", "verify.overlapping"
     else:
-        said = "differs", f"beyond {limit}", f"超出 {limit}"
-    return agreement(stored, value, tolerance, said[0], f"{off}, {said[1]}", f"{off}，{said[2]}")
+        verdict, code = "differs", "verify.beyond_tolerance"
+    return agreement(stored, value, tolerance, verdict, _reason(code, stored.value, value, tolerance))
 
 
 def differences(run: Run, later: Run) -> list[Remark]:
-    """What may explain a disagreement."""
-    pairs: dict[str, tuple[object, object]] = {"device": (run.device.name, later.device.name)}
-    pairs |= {name: (run.environment.get(key), later.environment.get(key)) for key, name in _CIRCUMSTANCES.items()}
-    found = [
-        Remark(text=f"{name}: {then} then, {now} now.", text_zh=f"{name}：当时为 {then}，现在为 {now}。")
-        for name, (then, now) in pairs.items()
-        if then and now and then != now
-    ]
+    """Return what changed between two runs, and may explain why they disagree."""
+    return [Remark.of(change) for change in _changes(run, later)]
+
+
+def _changes(run: Run, later: Run) -> Iterator[Message]:
+    then, now = (one.environment | {"device": one.device.name} for one in (run, later))
+    products = {"torch": "torch", "python": "Python", "cuda": "CUDA"}
+    for key in ("device", *products, "driver", "threads"):
+        if then.get(key) and now.get(key) and then[key] != now[key]:
+            name = products.get(key) or message(f"verify.{key}")
+            yield message("verify.environment_changed", name=name, then=then[key], now=now[key])
     if run.source.sha256 != later.source.sha256:
-        found.append(Remark(text="The source has changed.", text_zh="源码已有改动。"))
-    for then, now in zip(run.data, later.data, strict=False):
-        if then.digest != now.digest:
-            found.append(Remark(text=f"The data {now.name} has changed.", text_zh=f"数据 {now.name} 已有改动。"))
-    return found
+        yield message("verify.source_changed")
+    for old, new in zip(run.data, later.data, strict=False):
+        if old.digest != new.digest:
+            yield message("verify.data_changed", name=new.name)
 
 
 def contradiction(earlier: Run, run: Run, store: RunStore) -> Remark | None:
-    """A caution for `run`, if it had `earlier`'s settings and found otherwise."""
-    if not same_work(earlier, run):
+    """Return a warning if `run` had the same settings as `earlier`, but different findings."""
+    judged = judge(earlier, [run]) if same_work(earlier, run) else []
+    differing = [one for one in judged if one.verdict == "differs" and one.rerun is not None]
+    if not differing:
         return None
-    off = [one for one in judge(earlier, [run]) if one.verdict == "differs" and one.rerun is not None]
-    if not off:
-        return None
-    named = off[:NAMED]
-    en = "; ".join("{} was {} and is now {} ({})".format(o.key, *both_figures(o), o.reason) for o in named)
-    zh = "；".join("{} 原为 {}，现为 {}（{}）".format(o.key, *both_figures(o, "zh"), o.reason_zh) for o in named)
-    if more := len(off) - len(named):
-        en, zh = f"{en}; and {more} more", f"{zh}；另有 {more} 项"
-    causes, which = differences(earlier, run), earlier.id[-8:]
-    if files := ", ".join(changed_between(earlier, run, store)[:10]):
-        causes.append(Remark(text=f"Files that it uses have changed: {files}.", text_zh=f"所用文件已有改动：{files}。"))
-    if any(one.tolerance for one in off):
-        causes.append(Remark(text="One process's timing can be noise.", text_zh="单个进程的计时可能只是噪声。"))
-    lead = f"This contradicts run {which}, which MEMORY.md had for the same device and settings: {en}."
-    lead_zh = f"本次结果与 MEMORY.md 原先记录的运行 {which}（设备和设置相同）矛盾：{zh}。"
-    return Remark(
-        text=" ".join([lead, *(cause.text for cause in causes)]),
-        text_zh="".join([lead_zh, *(cause.text_zh or "" for cause in causes)]),
-    )
+    named = [_described(one) for one in differing[:NAMED]]
+    if len(differing) > NAMED:
+        named.append(message("verify.more", count=len(differing) - NAMED))
+    sentences = [message("verify.contradiction", run=earlier.id[-8:], findings=joined(named)), *_changes(earlier, run)]
+    if files := changed_between(earlier, run, store):
+        sentences.append(message("verify.files_changed", files=", ".join(files[:10])))
+    if any(one.tolerance for one in differing):
+        sentences.append(message("verify.timing_noise"))
+    return Remark.of(joined(sentences, " ", ""))
+
+
+def _described(one: Agreement) -> Message:
+    then, now = (Message("", en, zh) for en, zh in zip(both_figures(one), both_figures(one, "zh"), strict=True))
+    reason = Message("", one.reason, one.reason_zh)
+    return message("verify.finding_changed", key=one.key, then=then, now=now, reason=reason)

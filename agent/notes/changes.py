@@ -1,4 +1,4 @@
-"""Which of the files that a run used are no longer as they were."""
+"""Finds which of the files that a run used have changed."""
 
 import re
 from collections.abc import Iterator
@@ -34,21 +34,21 @@ def changed_since(run: Run, workspace: Workspace) -> list[str]:
 
 
 def changed_between(earlier: Run, run: Run, store: RunStore) -> list[str]:
-    """The files that `run` used, besides its script, and that `earlier` had otherwise."""
+    """Return the files that `run` used, besides its script, that differ from those of `earlier`."""
     then, now = (_stored(store.folder(one.id)) for one in (earlier, run))
     used = (name for name in _used(run, now) if name != run.source.script and name in then)
     return [name for name in used if not _is_same(then[name], now[name])]
 
 
 def _stored(folder: Path) -> dict[str, Path]:
-    """By the names under which a script would ask for them."""
+    """Return a run's stored source files, by the names that a script would use for them."""
     # Without __init__.py, only the building blocks that a script imports by name count, and not all of the harness.
     kit = {f"gpuexp/{name}": path for name, path in list_files(folder / "kit/gpuexp") if name != "__init__.py"}
     return dict(list_files(folder / "source")) | kit
 
 
 def _script_today(run: Run, workspace: Workspace) -> Path | None:
-    """None for a command, which is all in the run."""
+    """Return where the script is now; or None for a command, which has no file."""
     if run.source.command is not None:
         return None
     path = workspace.root / run.source.origin
@@ -58,8 +58,9 @@ def _script_today(run: Run, workspace: Workspace) -> Path | None:
 
 
 def _used(run: Run, stored: dict[str, Path]) -> Iterator[str]:
-    """The script, and what it imports or names, and so on. The rest of its folder merely went along."""
-    pending, rest = [run.source.script] * (run.source.script in stored), stored.keys() - {run.source.script}
+    """Yield the script and, recursively, the files that it imports or names. Other uploaded files do not count."""
+    pending = [run.source.script] if run.source.script in stored else []
+    rest = stored.keys() - {run.source.script}
     while pending:
         yield (name := pending.pop(0))
         if name != run.source.script and Path(name).suffix not in catalog.SUFFIXES:
@@ -80,5 +81,5 @@ def _is_asked_for(path: Path, imported: set[str], named: set[str]) -> bool:
 
 
 def _is_same(stored: Path, today: Path) -> bool:
-    """A checkout with other line endings is no change."""
+    """Compare two files, ignoring line endings."""
     return today.is_file() and stored.read_bytes().replace(b"\r\n", b"\n") == today.read_bytes().replace(b"\r\n", b"\n")

@@ -1,4 +1,4 @@
-"""A model's commentary may cite only figures that its run produced."""
+"""Checks that a model's commentary cites only figures that its run produced."""
 
 import json
 import re
@@ -27,16 +27,19 @@ def require_grounded(commentary: str, run: Run, folder: Path) -> None:
     if missing:
         figures = ", ".join(dict.fromkeys(figure.text for figure in missing))
         message = f"These figures are not in run {run.id}'s findings, tables, parameters or log: {figures}."
-        raise UsageError("ungrounded", message, "Cite the run's own figures, and derive none. Nothing was written.")
+        raise UsageError(
+            "ungrounded",
+            message,
+            "Quote only figures that the run produced, and do not calculate new ones. Nothing was written.",
+        )
 
 
 def _without_names(text: str, run: Run) -> str:
-    """Digits that are no claim: the run's id, device, date and versions, cards, parity, and the numbers of a list."""
+    """Remove the digits that are not claims: the run's id, date and versions, GPU names, ">1x", and list numbers."""
     versions = [str(run.environment.get(key) or "").partition("+")[0] for key in ("torch", "cuda", "python", "driver")]
     names = [run.id, run.id[-8:], run.device.name, run.host, f"{run.created_at:%Y-%m-%d}", *versions]
-    for name in sorted(
-        (name for name in names if name and not re.fullmatch(r"\d+\.?\d*", name)), key=len, reverse=True
-    ):
+    names = [name for name in names if name and not re.fullmatch(r"\d+\.?\d*", name)]
+    for name in sorted(names, key=len, reverse=True):
         text = text.replace(name, " ")
     text = re.sub(r"(?i)\b[RG]TX ?\d+|[<>≥≤] ?1(\.0+)?[x×]", " ", text)
     return re.sub(r"(?m)^\s*\d{1,2}[.)、](?!\d)", " ", text)
@@ -56,7 +59,7 @@ def _supports(fact: Quantity, figure: Quantity) -> bool:
 
 
 def _facts(run: Run, folder: Path) -> Iterator[Quantity]:
-    """The kit knows its units, so there 100 ops is no ground for "100x". A plain script's may be anything."""
+    """Yield a run's figures. The kit's have units, so 100 ops does not support "100x". A script's may have any."""
     records = read_records(folder)
     cells = [(key, cell) for table in records.tables.values() for row in table.rows for key, cell in row.items()]
     for finding in run.findings:
@@ -77,7 +80,7 @@ def _facts(run: Run, folder: Path) -> Iterator[Quantity]:
         yield from quantities_in(text)
     for text in chain(run.arguments, _log_lines(folder / "log.txt")):
         for found in quantities_in(re.sub(r"\d{4}-\d\d-\d\d|\d+:\d\d(:\d\d)?([.,]\d+)?", " ", text)):
-            # A bare whole number in a log is most often a count: "epoch 8" is no ground for "8x".
+            # A bare whole number in a log is most often a count: "epoch 8" does not support "8x".
             is_reading = not run.source.uses_kit and ("." in found.text or found.value >= 1000)
             yield replace(found, dimension=_ANY_UNIT) if is_reading and not found.dimension else found
 

@@ -28,13 +28,13 @@ _CONVERTED = re.compile(
 
 
 def as_text(text: str) -> str:
-    """With a leading apostrophe where one is needed. Removing one leading apostrophe always gives the text back."""
+    """Put an apostrophe before text that a spreadsheet would convert, or that starts with an apostrophe."""
     text = printable(text)
     return f"'{text}" if _CONVERTED.fullmatch(unicodedata.normalize("NFKC", text).strip()) else text
 
 
 def findings_csv(runs: Sequence[Run], workspace: Workspace) -> bytes:
-    """UTF-8 with a byte-order mark, without which Excel garbles Chinese."""
+    """Return UTF-8 with a byte-order mark, without which Excel garbles Chinese."""
     secrets, text = known_secrets(workspace), io.StringIO()
     settings = sorted({f"set.{name}" for run in runs for name in (*run.overrides, *run.point)})
     writer = csv.DictWriter(text, [*_COLUMNS, *_MORE, *settings])
@@ -48,14 +48,14 @@ def findings_csv(runs: Sequence[Run], workspace: Workspace) -> bytes:
 
 
 def _as_number(typed: str) -> float | str:
-    """A plain script's setting is text. It becomes a number only where nothing is lost: not 007, nor 1.10."""
+    """Convert a plain script's setting to a number, unless that loses something, as with 007 or 1.10."""
     if re.fullmatch(r"0|-?[1-9][0-9]{0,14}", typed):
         return int(typed)
     return float(typed) if re.fullmatch(r"-?(0|[1-9][0-9]{0,6})(\.[0-9]{0,7}[1-9])?(e-[0-9]{1,2})?", typed) else typed
 
 
 def _rows(run: Run) -> Iterator[dict[str, object]]:
-    """A run that did not succeed, or was profiled or retracted, has one row and no finding."""
+    """Yield a row for each finding, or one row for a run that has no valid findings."""
     about: dict[str, object] = run.model_dump(
         include={"id", "experiment", "host", "state", "size", "seed", "disturbed", "retracted", "profile", "part_of"}
     )

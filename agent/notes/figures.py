@@ -7,7 +7,7 @@ from gpuexp.units import digits, quantity, scale_for
 
 
 def figure(item: Finding | Cell, lang: str = "en") -> str:
-    """The value, marked if it is host-bound, so that nothing can show the one without the other."""
+    """Format the value, with its mark if it is host-bound."""
     value = item.value
     if value is None or isinstance(value, bool | str):
         return {None: "–", True: "✓", False: ""}.get(value, str(value))  # type: ignore[arg-type]
@@ -15,13 +15,13 @@ def figure(item: Finding | Cell, lang: str = "en") -> str:
 
 
 def both_figures(one: Agreement, lang: str = "en") -> list[str]:
-    """The stored value and the rerun's."""
+    """Format the stored value and the rerun's."""
     sides = (one.stored, one.stored_host_bound), (one.rerun, one.rerun_host_bound)
     return [figure(Cell(value=value, unit=one.unit, host_bound=bound), lang) for value, bound in sides]
 
 
 def spread(item: Finding | Cell) -> str:
-    """The quartiles, in the unit in which `figure` writes the value."""
+    """Format the quartiles, in the unit in which `figure` writes the value."""
     if item.low is None or item.high is None or not isinstance(item.value, int | float):
         return ""
     divisor, _ = scale_for(item.value, item.unit)
@@ -29,7 +29,7 @@ def spread(item: Finding | Cell) -> str:
 
 
 def doubt(item: Finding | Cell) -> str:
-    """ "unclear" for a ratio whose quartiles span 1; "noisy" or "very noisy" by the spread; else nothing."""
+    """Return "unclear" for a ratio whose quartiles span 1, "noisy" or "very noisy" for a wide spread, or ""."""
     if item.low is None or item.high is None or not isinstance(item.value, int | float):
         return ""
     if item.unit == "x" and item.low <= 1 <= item.high:

@@ -20,14 +20,14 @@ RECENT_RUNS = 10
 HEADLINES = 8
 
 
-class Verified(Stored):
+class VerificationSummary(Stored):
     at: datetime
     verdict: Agreed
     doubted: list[str]  # The first findings that differed; with none, the first that could not be judged.
     doubted_count: int
 
     @classmethod
-    def of(cls, run: Run) -> "Verified | None":
+    def of(cls, run: Run) -> "VerificationSummary | None":
         if (done := run.verification) is None:
             return None
         doubted = done.keys_with("differs") or done.keys_with("unclear")
@@ -49,33 +49,27 @@ class Entry(Stored):
     commentary: str | None = None
     why: str | None = None
     verdict: str | None = None
-    verified: Verified | None = None
+    verified: VerificationSummary | None = None
     retracted: bool = False
     stale: bool = False
 
     @classmethod
     def of(cls, run: Run, name: str, findings: int) -> "Entry":
-        settings = [f"{key}={as_typed(run.parameters[key])}" for key in run.overrides]
-        settings += without_secrets([f"{name}={value}" for name, value in run.env.items()]) + without_secrets(
-            run.arguments
-        )
-        settings += [line_without_secrets(run.source.command or ""), "resumed" * bool(run.resumed_from)]
         kept = [finding for finding in run.findings if matches_any(finding.key, run.keep)]
         # With --keep, what was not asked for stays out, even when nothing matches.
         shown = kept[:findings] if run.keep else run.findings[:findings]
-        shown += [f for f in run.findings if f.key == "wall_time" and f not in shown and not kept]
+        if not kept:
+            shown += [f for f in run.findings if f.key == "wall_time" and f not in shown]
         return cls(
             **{key: getattr(run, key) for key in ("id", "state", "host", "device", "lang", "disturbed", "verdict")},
             experiment=name,
             started_at=run.started_at or run.created_at,
-            settings=" ".join(filter(None, [run.size, f"gpus={run.total_gpus}" * (run.total_gpus > 1), *settings]))[
-                :120
-            ],
+            settings=_settings(run),
             findings=shown,
             finding_count=len(run.findings),
             commentary=run.memory_commentary,
-            why=None if run.by_model else run.why,  # A model's words come in only as checked commentary.
-            verified=Verified.of(run),
+            why=None if run.by_model else run.why,  # A model's text may enter MEMORY.md only as checked commentary.
+            verified=VerificationSummary.of(run),
             retracted=run.retracted,
             stale=bool(run.stale),
         )
@@ -126,22 +120,22 @@ class Index(Stored):
         if name not in self.experiments:
             self.experiments[name] = History(origin=_origin(run), note=run.note or self._free_note(name))
         history = self.experiments[name]
-        if run.note is None or not history.recent or history.recent[0].order <= Entry.of(run, name, 0).order:
+        if run.note is None or not history.recent or history.recent[0].order <= order_of(run):
             history.origin = _origin(run)  # The script may have moved.
         history.add(run, name)
         return history
 
     def rebuilt(self, runs: Iterable[Run], root: Path) -> "Index":
-        """What the runs themselves say, under the names and notes that have been given out."""
+        """Return an index made from the runs alone, keeping this one's experiment names and note paths."""
         listed = {entry.id for history in self.experiments.values() for entry in history.entries}
         index = Index(experiments={n: History(origin=h.origin, note=h.note) for n, h in self.experiments.items()})
         noted = (run for run in runs if not run.part_of and (run.note or run.remembered or run.id in listed))
-        for run in sorted(noted, key=lambda run: run.created_at):  # The first to come got the plain name.
+        for run in sorted(noted, key=lambda run: run.created_at):  # The oldest script keeps the short name.
             index.add(run, root)
         return index
 
     def name_of(self, run: Run, root: Path) -> str:
-        """The script's name; or its path, if another script that still exists has that name."""
+        """Return the script's name; or its path, if another script that still exists has that name."""
         origin = _origin(run)
         for name, history in self.experiments.items():
             if history.note == run.note if run.note else history.origin == origin:
@@ -154,7 +148,7 @@ class Index(Stored):
         return origin if origin not in self.experiments else f"experiments/{origin}"
 
     def _free_note(self, name: str) -> str:
-        """`train` and `gpu_train` would both be gpu-train.md, so the later one gets a number."""
+        """Return an unused path for a note. `train` and `gpu_train` both give gpu-train.md, so one gets a number."""
         slug = _slug("/".join(Path(name).parts[-2:]).removesuffix(".py"))
         taken = {history.note for history in self.experiments.values()}
         taken |= {f"notebook/experiments/gpu-{_slug(other)}.md" for other in shipped_names() if other != name}
@@ -162,14 +156,27 @@ class Index(Stored):
         return next(note for s in suffixes if (note := f"notebook/experiments/gpu-{slug}{s}.md") not in taken)
 
 
+def order_of(run: Run) -> tuple[datetime, str]:
+    return run.started_at or run.created_at, run.id
+
+
+def _settings(run: Run) -> str:
+    words = [run.size, f"gpus={run.total_gpus}" if run.total_gpus > 1 else None]
+    words += [f"{key}={as_typed(run.parameters[key])}" for key in run.overrides]
+    words += without_secrets([f"{name}={value}" for name, value in run.env.items()])
+    words += without_secrets(run.arguments)
+    words += [line_without_secrets(run.source.command or ""), "resumed" if run.resumed_from else None]
+    return " ".join(filter(None, words))[:120]
+
+
 def _origin(run: Run) -> str:
-    """What runs must share to share a note. A named command may be edited between its runs."""
+    """Return the key that puts runs in the same note. A named command keeps its note when it is edited."""
     origin = run.source.origin
     if run.source.command and run.source.root:
         origin = os.path.normpath(os.path.join(run.source.root, origin))
     if run.name is not None:
         origin = f"{run.name} ({'command' if run.source.command else origin})"
-    return origin + f" (profiled by {run.profile})" * bool(run.profile)
+    return f"{origin} (profiled by {run.profile})" if run.profile else origin
 
 
 def _slug(name: str) -> str:
@@ -181,7 +188,7 @@ def index_path(store: RunStore) -> Path:
 
 
 def load_index(store: RunStore) -> Index:
-    """The stored index; if it is missing or damaged, one rebuilt from the runs."""
+    """Read the index, or rebuild it from the runs if it is missing or damaged."""
     try:
         return read_stored(index_path(store), Index)
     except (FileNotFoundError, UsageError) as error:
@@ -192,5 +199,5 @@ def load_index(store: RunStore) -> Index:
 
 def save_index(store: RunStore, index: Index) -> None:
     path, text = index_path(store), (index.model_dump_json(exclude_none=True) + "\n").encode()
-    if not path.is_file() or path.read_bytes() != text:  # Steps 5 and 6 both come here; one fsync is enough.
+    if not path.is_file() or path.read_bytes() != text:  # The note and MEMORY.md both save it.
         write_atomically(path, text)

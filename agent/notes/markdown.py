@@ -21,12 +21,17 @@ def escape(value: object) -> str:
     return "" if value is None else _SPECIAL.sub(r"\\\g<0>", _one_line(value)).replace("<", "&lt;")
 
 
+def excerpt(line: str, start: int, chars: int) -> str:
+    """Return part of a line, with an ellipsis at each end that was cut."""
+    return ("…" if start else "") + line[start : start + chars] + ("…" if start + chars < len(line) else "")
+
+
 def _fence(text: str, shortest: int) -> str:
     return "`" * max(shortest, max(map(len, re.findall("`+", text)), default=0) + 1)
 
 
 def code(value: object) -> Markdown:
-    """An inline code span, safe in a table too."""
+    """Return an inline code span that is safe in a table too."""
     text = _one_line(value)
     if not text or "|" in text or "<" in text:  # A table cell ends at a bar even inside backticks.
         return Markdown(escape(text))

@@ -1,5 +1,6 @@
-"""MEMORY.md's block, which an agent reads in every conversation. So it has a budget, and comes first in the file."""
+"""MEMORY.md's block, which an agent reads in every conversation. It has a size limit, and comes first in the file."""
 
+import re
 from bisect import bisect_left
 from functools import partial
 from pathlib import Path
@@ -7,29 +8,25 @@ from typing import Any
 
 from agent.core.errors import UsageError
 from agent.core.workspace import Workspace
-from agent.notes.blocks import BEGIN, write_block
+from agent.notes.blocks import BEGIN, Block, Render
 from agent.notes.index import HEADLINES, Index
-from agent.notes.sheets import Render, Sheet
 
 # Under 100 lines and 12 KB, with room for the markers, the templates' stamp and CRLF.
 MAX_LINES, MAX_BYTES = 96, 11_800
-# Findings a line, from the roomiest form to the tightest.
+# How many findings each line shows. The first of these that fits is used.
 _DETAIL = (HEADLINES, 4, 2, 1)
+# An escape or a code span, which stay; or an @ that Claude Code would take for the import of a file.
+_IMPORT = re.compile(r"\\.|(`+).*?(?<!`)\1(?!`)|(?P<at>(?<![A-Za-z0-9])@(?=\S))")
 
 
-class _Leading(Sheet):
-    def write(self, body: str, stamp: str) -> None:
-        write_block(self.path, f"{body.rstrip()}\n{stamp}", at_start=True)
-
-
-def memory_sheets(workspace: Workspace, index: Index, render: Render) -> list[Sheet]:
-    """notebook/index.md if it is needed, and MEMORY.md unless it has never had a finding."""
+def memory_blocks(workspace: Workspace, index: Index, render: Render) -> list[Block]:
+    """Return the blocks of notebook/index.md, if it is needed, and of MEMORY.md, unless there never was a finding."""
     found = [(entry, history.note) for history in index.experiments.values() for entry in history.by_device.values()]
     found.sort(key=lambda pair: pair[0].rank, reverse=True)
     if not found and not (workspace.memory.is_file() and BEGIN in workspace.memory.read_bytes()):
         return []
-    speakers = [entry for entry, _ in found] or [e for history in index.experiments.values() for e in history.recent]
-    lang = max(speakers, key=lambda entry: entry.order).lang if speakers else "en"
+    entries = [entry for entry, _ in found] or [e for history in index.experiments.values() for e in history.recent]
+    lang = max(entries, key=lambda entry: entry.order).lang if entries else "en"
     overflow = workspace.notebook / "index.md"
 
     def text(count: int, detail: int, render: Render = render, page: Path = workspace.memory) -> str:
@@ -43,7 +40,8 @@ def memory_sheets(workspace: Workspace, index: Index, render: Render) -> list[Sh
             for entry, note in found[:count]
         ]
         complete = count == len(found) and detail == HEADLINES
-        return render("memory.md.j2", page, lang, lines=lines, omitted=len(found) - count, complete=complete)
+        body = render("memory.md.j2", page, lang, lines=lines, omitted=len(found) - count, complete=complete)
+        return _IMPORT.sub(lambda match: r"\@" if match["at"] else match[0], body)
 
     def too_long(body: str) -> bool:
         return body.count("\n") >= MAX_LINES or len(body.encode(errors="replace")) > MAX_BYTES
@@ -53,8 +51,10 @@ def memory_sheets(workspace: Workspace, index: Index, render: Render) -> list[Sh
     if detail is None:
         most = bisect_left(range(most + 1), True, key=lambda count: too_long(text(count, 1))) - 1
     if most < 0:
-        message = "The template memory.md.j2 is over MEMORY.md's budget even with no findings."
+        message = "The template memory.md.j2 is too long for MEMORY.md, even with no findings."
         raise UsageError("template", message, "Keep it under 100 lines and 12 KB.")
-    whole = Sheet(overflow, partial(text, len(found), HEADLINES, page=overflow))
-    fitted = _Leading(workspace.memory, partial(text, most, detail or 1))
+    fits = [partial(text, len(found), shown) for shown in _DETAIL]
+    fits += [partial(text, count, 1) for count in range(min(len(found), MAX_LINES) + 1)]
+    whole = Block(overflow, partial(text, len(found), HEADLINES, page=overflow))
+    fitted = Block(workspace.memory, partial(text, most, detail or 1), at_start=True, other_fits=fits)
     return [whole, fitted] if detail != HEADLINES or overflow.exists() else [fitted]

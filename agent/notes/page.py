@@ -34,7 +34,7 @@ def _references() -> dict[str, Any]:
 
 
 def variables(run: Run, folder: Path, drawing: bool = True) -> dict[str, Any]:
-    """With `drawing`, also draws those of the run's plots that its folder lacks."""
+    """Return the variables of note.md.j2. With `drawing`, also draw any plot that the run's folder lacks."""
 
     def plotted(name: str, picture: Callable[[], bytes]) -> list[str]:
         if drawing and not (folder / "plots" / name).exists():
@@ -62,7 +62,7 @@ def variables(run: Run, folder: Path, drawing: bool = True) -> dict[str, Any]:
 
 
 def _telemetry(run: Run, folder: Path, plotted: Plotter) -> list[dict[str, Any]]:
-    """The plot, for a run that was long enough to have one."""
+    """Return the telemetry plot, if the run was long enough to have one."""
     is_long = any(node["seconds"] >= PLOTTED_FROM_S for node in run.usage)
     if (folder / "plots/telemetry.png").exists() or (is_long and read_telemetry(folder)):
         return [{"plots": plotted("telemetry.png", lambda: draw_telemetry(read_telemetry(folder)))}]
@@ -103,7 +103,7 @@ def _table(table: Table, number: int, plotted: Plotter) -> dict[str, Any]:
 
 
 def _curves(folder: Path, plotted: Plotter) -> list[dict[str, Any]]:
-    """One plot for curves such as train_loss and val_loss, which share a source and their last word."""
+    """Return the curve plots. Curves with the same source and last word, like train_loss and val_loss, share one."""
     groups: dict[tuple[str, str, str], list[Curve]] = {}
     for curve in load_curves(folder):
         if len({y for _, y in curve.points}) > 1 and len({x for x, _ in curve.points}) > 1:
@@ -120,13 +120,12 @@ def _curves(folder: Path, plotted: Plotter) -> list[dict[str, Any]]:
 
 
 def command(run: Run) -> str:
-    """The command that repeats a run."""
+    """Return the command that repeats a run."""
     source = run.source
     spec = RunSpec.from_run(run).model_dump(exclude_unset=True, exclude={"why", "allow_busy"})
     implied = {"lang": "en", "seed": 0 if source.uses_kit else None, "root": "." if source.command else None}
-    words = RunSpec.model_construct(
-        **{k: v for k, v in spec.items() if k not in implied or v != implied[k]}
-    ).command_line()
+    needed = {name: value for name, value in spec.items() if (name, value) not in implied.items()}
+    words = RunSpec.model_construct(**needed).command_line()
     at = 2 if source.command else 0  # After --command and its text.
     program = words[:at] or [source.origin]
     return shlex.join(["gpu-experiment", "run", *program, "--host", run.host, *words[at:]])

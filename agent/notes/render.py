@@ -10,6 +10,7 @@ from urllib.parse import quote
 
 from agent.core.errors import UsageError
 from agent.core.marks import legend, marked
+from agent.core.messages import message
 from agent.core.secrets import known_secrets, masked
 from agent.core.workspace import Workspace, asset
 from agent.notes import markdown
@@ -21,21 +22,11 @@ from gpuexp.units import quantity
 if TYPE_CHECKING:
     from jinja2 import BytecodeCache
 
-_WORDS = {
-    "unclear": "不明确",
-    "noisy": "波动较大",
-    "very noisy": "波动很大",
-    "measured": "实测",
-    "simulated": "仿真",
-    "modelled": "建模",
-    "reported": "脚本自报",
-    "succeeded": "成功",
-    "failed": "失败",
-    "invalid": "无效",
-    "cancelled": "已取消",
-    "timed_out": "超时",
-    "lost": "已丢失",
-}
+
+def _in_chinese(word: str) -> str:
+    with suppress(KeyError):
+        return message(f"words.{word}").zh
+    return word
 
 
 def _when(moment: datetime) -> str:
@@ -43,7 +34,7 @@ def _when(moment: datetime) -> str:
 
 
 def _compiled_templates() -> "BytecodeCache | None":
-    """Compiling the note's template takes longer than a short run. Jinja keeps it in a private temporary folder."""
+    """Return a cache in a private temporary folder. Compiling the templates takes over 0.1 s of every run."""
     from jinja2.bccache import Bucket, FileSystemBytecodeCache
 
     class Cache(FileSystemBytecodeCache):
@@ -58,23 +49,24 @@ def _compiled_templates() -> "BytecodeCache | None":
 
 
 def renderer(workspace: Workspace, own_templates: bool = True) -> Callable[..., str]:
-    """`render(template, page, lang, **variables)`, where `page` is the file that links start from."""
+    """Return `render(template, page, lang, **variables)`, where `page` is the file that links start from."""
     import jinja2
     from jinja2.sandbox import SandboxedEnvironment
 
     secrets = known_secrets(workspace)
 
     def finalize(value: object) -> str:
-        """The log was masked on the host, but a script can also put a secret in a record or a file's name."""
+        """Mask and escape a printed value. The host masks the log, but not records or file names."""
         if isinstance(value, Markdown):
             return Markdown(masked(value, secrets))
         return markdown.escape(masked(value, secrets))
 
     def in_its_language(write: Callable[..., object]) -> Callable[..., object]:
-        """A filter that takes the page's language, unless it is given another."""
+        """Make a filter that uses the page's language, unless it is given another."""
         return jinja2.pass_context(lambda page, *values, lang=None: write(*values, lang or page["lang"]))
 
-    folders = [workspace.notebook / "templates"] * own_templates + [asset("notebook/templates")]
+    shipped = asset("notebook/templates")
+    folders = [workspace.notebook / "templates", shipped] if own_templates else [shipped]
     environment = SandboxedEnvironment(
         loader=jinja2.FileSystemLoader(folders, "utf-8-sig"),
         undefined=jinja2.StrictUndefined,
@@ -98,7 +90,7 @@ def renderer(workspace: Workspace, own_templates: bool = True) -> Callable[..., 
 
     def render(template: str, page: Path, lang: str, **variables: Any) -> str:
         def t(en: str, zh: str | None = None, lang: str = lang) -> str:
-            return (zh or _WORDS.get(en, en)) if lang == "zh" else en
+            return (zh or _in_chinese(en)) if lang == "zh" else en
 
         def link(target: str) -> Markdown:
             path = os.path.relpath(workspace.root / target, page.parent)
@@ -108,7 +100,7 @@ def renderer(workspace: Workspace, own_templates: bool = True) -> Callable[..., 
             return environment.get_template(template).render(variables, lang=lang, t=t, link=link, legend=legend(lang))
         except Exception as error:  # A user's template can fail in any way that Python can.
             line = f", line {error.lineno}" if isinstance(error, jinja2.TemplateSyntaxError) else ""
-            hint = "Mend it in notebook/templates, or remove it to use the shipped one."
+            hint = "Fix it in notebook/templates, or delete it to use the default template."
             raise UsageError("template", f"The template {template} failed{line}: {error}.", hint) from error
 
     return render

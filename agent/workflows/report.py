@@ -9,6 +9,8 @@ import time
 from pathlib import Path
 from typing import Any
 
+from pydantic import Field
+
 from agent.core.errors import UsageError
 from agent.core.files import write_atomically
 from agent.core.run import Run
@@ -21,28 +23,42 @@ from agent.results.usage import diagnose_use, job_usage, summarise
 from gpuexp.units import quantity
 
 BAR, LOG_LINES, MAX_SCRIPT_BYTES = 20, 200, 2**20
-# A bundle goes to strangers, so a prefix is enough here, though it may hide a name such as hf_hub_download_timeout.
+# A bundle goes to strangers, so mask anything with a token's prefix, even a name like hf_hub_download_timeout.
 _LIKE_A_TOKEN = re.compile(
     r"\b(hf_|sk-|gh[pousr]_|github_pat_|glpat-|xox[abp]-|AKIA)[\w-]{16,}|(?<=Bearer )[\w.~+/=-]{8,}"
 )
 
 
-def report(run: Run, workspace: Workspace, bundle: str | os.PathLike[str] | None) -> dict[str, Any]:
-    """The run, with its `usage` and `advice` as of now."""
+class UsageReport(Run):
+    """A run whose `usage` and `advice` are as of now, even if it is still running."""
+
+    time_limit_s: float | None
+    remarks: list[str]
+    bundle: str | None = Field(default=None, exclude=True)
+
+    def as_json(self) -> dict[str, Any]:
+        return super().as_json() | ({"bundle": self.bundle} if self.bundle else {})
+
+
+def report_usage(run: Run, workspace: Workspace, bundle: str | os.PathLike[str] | None) -> UsageReport:
     folder = workspace.runs / run.id
     nodes = read_telemetry(folder)
     job = job_usage(run, nodes)
-    remarks = [DUTY_CYCLE] * bool(job.gpus) + [TOO_LITTLE] * (not job.has_enough_data)
-    made = run.as_json() | {
-        "usage": [summarise(node) for node in nodes],
-        "advice": [advice.model_dump(mode="json") for advice in diagnose_use(run, nodes, folder)],
-        "time_limit_s": job.time_limit_s or run.timeout_s,
-        "remarks": [remark.said(run.lang) for remark in remarks],
-    }
+    remarks = [DUTY_CYCLE] if job.gpus else []
+    if not job.has_enough_data:
+        remarks.append(TOO_LITTLE)
+    report = UsageReport(
+        **dict(run), time_limit_s=job.time_limit_s or run.timeout_s, remarks=[one.said(run.lang) for one in remarks]
+    )
+    report.usage, report.advice = [summarise(node) for node in nodes], diagnose_use(run, nodes, folder)
     if bundle is not None:
-        write_bundle(made, workspace, Path(bundle))
-        made["bundle"] = os.fspath(bundle)
-    return made
+        _write_bundle(report, workspace, Path(bundle))
+        report.bundle = os.fspath(bundle)
+    return report
+
+
+def report(run: Run, workspace: Workspace, bundle: str | os.PathLike[str] | None) -> dict[str, Any]:
+    return report_usage(run, workspace, bundle).as_json()
 
 
 def bar(name: str, used: float | None, total: float | None, detail: str = "") -> str:
@@ -61,7 +77,7 @@ def as_text(made: dict[str, Any]) -> str:
     job = f", Slurm job {made['job_id']}" if made["job_id"] else ""
     lines = [f"{made['id']}: {made['state']} on {made['host']}{job}"]
     for node in made["usage"]:
-        lines += ["", f"{node['node']}, {node['seconds']:,.0f} s (means, and the peak of memory)"]
+        lines += ["", f"{node['node']}, {node['seconds']:,.0f} s (mean use, and peak memory)"]
         lines += [bar("CPU", node["cpu_cores"], node["cores"], f"{node['cpu_cores']} of {node['cores']:g} cores")]
         lines += [memory_bar("Memory", node["peak_memory_mib"], node["memory_total_mib"])]
         for gpu in node["gpus"]:
@@ -73,16 +89,14 @@ def as_text(made: dict[str, Any]) -> str:
             lines += [bar(f"GPU {gpu['index']}", gpu["utilization_pct"], 100, detail)]
             lines += [memory_bar(f"GPU {gpu['index']} memory", gpu["peak_memory_used_mib"], gpu["memory_total_mib"])]
     if made["usage"] and made["time_limit_s"]:
-        lines += [
-            "",
-            bar("Time", made["usage"][0]["seconds"], made["time_limit_s"], f"of {made['time_limit_s']:,.0f} s"),
-        ]
-    zh = "_zh" * (made["lang"] == "zh")
+        limit_s = made["time_limit_s"]
+        lines += ["", bar("Time", made["usage"][0]["seconds"], limit_s, f"of the {limit_s:,.0f} s limit")]
+    zh = "_zh" if made["lang"] == "zh" else ""
     for advice in made["advice"]:
         place = f" ({advice['place']})" if advice.get("place") else ""
         evidence, action = (advice.get(key + zh) or advice[key] for key in ("evidence", "action"))
         lines += ["", f"{advice['rule']}{place}: {evidence}", f"  {action}"]
-    stale = [f"This is the last that was seen. {made['unreachable']}"] if made.get("unreachable") else []
+    stale = [f"These figures may be out of date. {made['unreachable']}"] if made.get("unreachable") else []
     return "\n".join([*lines, *(line for remark in made["remarks"] + stale for line in ("", remark))])
 
 
@@ -90,18 +104,18 @@ def _text(path: Path) -> str:
     return decode(path.read_bytes()[:MAX_SCRIPT_BYTES]) if path.is_file() else ""
 
 
-def write_bundle(made: dict[str, Any], workspace: Workspace, path: Path) -> None:
-    """No profile, variables or data go in, and what does is searched for secrets."""
+def _write_bundle(report: UsageReport, workspace: Workspace, path: Path) -> None:
+    """Pack a report for a help desk, with secrets masked. The host's profile, variables and data are left out."""
     if path.exists():
         raise UsageError("exists", f"{path} exists already.", "Remove it, or give --bundle another name.")
-    folder, secrets = workspace.root / made["dir"], known_secrets(workspace)
+    folder, secrets, made = workspace.root / report.dir, known_secrets(workspace), report.as_json()
     shared = ["id", "job_id", "state", "reason", "exit_code", "device", "gpus", "nodes", "slurm", "directives"]
     shared += ("started_at", "ended_at", "environment", "usage", "advice")
-    script = folder / "source" / made["source"]["script"]
+    script = folder / "source" / report.source.script
     texts = {
         "report.txt": as_text(made),
         "job.json": json.dumps(masked({key: made[key] for key in shared}, secrets), indent=1, ensure_ascii=False),
-        "modules.txt": "\n".join((made["slurm"] or {}).get("modules", [])),
+        "modules.txt": "\n".join((report.slurm or {}).get("modules", [])),
         "job.sh": _text(folder / "job.sh"),
         f"script/{script.name}": _text(script),
         "log-end.txt": "\n".join(tail(folder / "log.txt", LOG_LINES)),
@@ -112,7 +126,7 @@ def write_bundle(made: dict[str, Any], workspace: Workspace, path: Path) -> None
             if text:
                 text = _LIKE_A_TOKEN.sub("***", masked(masked(text, secrets), [], typed=True))
                 content = (text + "\n").encode(errors="replace")
-                member = tarfile.TarInfo(f"{made['id']}/{name}")
+                member = tarfile.TarInfo(f"{report.id}/{name}")
                 member.size, member.mtime = len(content), int(time.time())
                 archive.addfile(member, io.BytesIO(content))
     write_atomically(path, packed.getvalue())

@@ -3,21 +3,16 @@
 import json
 import re
 import shutil
-from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from markdown_it import MarkdownIt
 
 from agent import LabError
 from agent.core.store import RunStore
-from agent.notes import Notebook
 from agent.notes.blocks import BEGIN, END, write_block
-from agent.notes.markdown import block, code, escape
-from agent.workflows.audit import audit
-from agent.workflows.audit.links import dead_links
-from agent.workflows.audit.mismatch import departures
+from agent.notes.notebook import Notebook
+from agent.workflows.audit import audit_notebook
 
 SCORE = "import json, sys; json.dump({'score': float(sys.argv[1])}, open('r.json', 'w'))"
 NOTE = "notebook/experiments/gpu-job.md"
@@ -47,7 +42,7 @@ async def problems(service, **options):
     return {(problem["kind"], problem["file"]) for problem in (await service.audit(**options))["problems"]}
 
 
-async def test_an_edited_figure_is_caught_wherever_it_is_and_mended(user, service, scored):
+async def test_an_edited_figure_is_caught_wherever_it_is_and_fixed(user, service, scored):
     run = await scored(731.5)
     own = f"{run.dir}/note.md"
     edits = [
@@ -64,11 +59,48 @@ async def test_an_edited_figure_is_caught_wherever_it_is_and_mended(user, servic
         edit(user, name, old, new)
         before = snapshot(user)
 
-        assert (kind, name) in await problems(service) and snapshot(user) == before
-        mended = await service.audit(fix=True)
+        assert (kind, name) in await problems(service)
+        assert snapshot(user) == before
+        fixed = await service.audit(fix=True)
 
-        assert mended["ok"] and name in mended["fixed"] and user.read(name) == whole
-        assert not name.endswith(".md") or new in user.read(mended["replaced"])
+        assert fixed["ok"]
+        assert name in fixed["fixed"]
+        assert user.read(name) == whole
+        assert not name.endswith(".md") or new in user.read(fixed["replaced"])
+
+
+async def test_edited_findings_are_restored_with_their_secrets_masked(user, service, monkeypatch):
+    monkeypatch.setenv("MY_TOKEN", "zebra12345678")
+    user.profile("local", secret_env=["MY_TOKEN"])
+    user.write("job.py", "import json, os; json.dump({'of ' + os.environ['MY_TOKEN']: 731.5}, open('r.json', 'w'))")
+    run = await service.run("job.py")
+    edit(user, f"{run.dir}/run.json", '"value": 731.5', '"value": 999.5')
+
+    assert await problems(service, fix=True) == set()
+
+    restored = (await service.status(run.id)).findings[0]
+    assert (restored.key, restored.value) == ("of ***", 731.5)
+
+
+async def test_restoring_findings_skips_a_file_that_the_run_deleted(user, service, scored):
+    run = await scored(731.5)
+    user.write(f"{run.dir}/files/early.json", '{"early": 1}')  # As if it had been fetched in mid-run.
+    RunStore(service.workspace).update(run.id, lambda stored: stored.placement.deleted.append("early.json"))
+    edit(user, f"{run.dir}/run.json", '"value": 731.5', '"value": 999.5')
+
+    assert await problems(service, fix=True) == set()
+
+    assert (await service.status(run.id)).findings == run.findings
+
+
+async def test_an_audit_reads_each_run_once(service, scored, monkeypatch):
+    ids = [(await scored(score)).id for score in (1, 2)]
+    read, load = [], RunStore.load
+    monkeypatch.setattr(RunStore, "load", lambda store, run_id: read.append(run_id) or load(store, run_id))
+
+    await service.audit()
+
+    assert sorted(read) == sorted(ids)
 
 
 @pytest.mark.slow
@@ -92,7 +124,8 @@ async def test_the_users_text_line_endings_and_time_zone_are_no_mismatch(user, s
     before = snapshot(user)
     user.env["TZ"] = "Pacific/Kiritimati"
 
-    assert user.json("audit", "--fix")["blocks"] == 3 and snapshot(user) == before
+    assert user.json("audit", "--fix")["blocks"] == 3
+    assert snapshot(user) == before
     edit(user, "MEMORY.md", "` 731.5", "` 1")
     assert re.search(r"MEMORY.md:7: .*`score` 1 .*`score` 731.5 ", user.type("audit", status=1).stdout)
 
@@ -109,10 +142,11 @@ async def test_a_users_template_is_honoured_before_and_after_it_changes(user, se
     edit(user, NOTE, "Mine: 7,002", "Mine: 7,003")
 
     assert await problems(service) == {("mismatch", NOTE)}
-    assert (await service.audit(fix=True))["outdated"] == [] and "Now: 7,002" in user.read(NOTE)
+    assert (await service.audit(fix=True))["outdated"] == []
+    assert "Now: 7,002" in user.read(NOTE)
 
 
-async def test_deleted_runs_leave_dead_links_until_they_are_mended(user, service, scored):
+async def test_deleted_runs_leave_dead_links_until_they_are_fixed(user, service, scored):
     _, second = await scored(7001), await scored(7002)
     user.write(NOTE, user.read(NOTE) + "Mine.")
     other = user.root / "notebook/others/other.md"
@@ -126,15 +160,19 @@ async def test_deleted_runs_leave_dead_links_until_they_are_mended(user, service
 
     assert dead == {"MEMORY.md", NOTE, "notebook/others/other.md"}
     assert await problems(service, fix=True) == set()
-    assert "`score` 7,001" in user.read("MEMORY.md") and "gone (✗) [here]" in other.read_text()
+    assert "`score` 7,001" in user.read("MEMORY.md")
+    assert "gone (✗) [here]" in other.read_text()
     shutil.rmtree(user.root / "notebook/runs")  # As in a clone that left them out.
     before = snapshot(user)
-    with pytest.raises(LabError, match="no notebook/runs"):
+    with pytest.raises(LabError) as raised:
         await service.audit(fix=True)
-    assert await problems(service) == {("no_runs", "notebook")} and snapshot(user) == before
+    assert raised.value.kind == "no_runs"
+    assert await problems(service) == {("no_runs", "notebook")}
+    assert snapshot(user) == before
     (user.root / "notebook/runs").mkdir()
     assert await problems(service, fix=True) == set()
-    assert "7,001" not in user.read("MEMORY.md") + user.read(NOTE) and user.read(NOTE).endswith("Mine.")
+    assert "7,001" not in user.read("MEMORY.md") + user.read(NOTE)
+    assert user.read(NOTE).endswith("Mine.")
 
 
 @pytest.mark.slow
@@ -146,7 +184,8 @@ async def test_a_missing_block_is_written_again_but_a_damaged_one_is_only_report
 
     assert await problems(service) == {("missing", NOTE), ("damaged_marker", "MEMORY.md")}
     assert await problems(service, fix=True) == {("damaged_marker", "MEMORY.md")}
-    assert user.read("MEMORY.md") == damaged and "**7,001**" in user.read(NOTE)
+    assert user.read("MEMORY.md") == damaged
+    assert "**7,001**" in user.read(NOTE)
 
 
 async def test_a_finding_is_stale_while_a_file_that_it_used_differs(user, service, scored):
@@ -161,14 +200,17 @@ async def test_a_finding_is_stale_while_a_file_that_it_used_differs(user, servic
         assert bool((await service.audit(check=True))["stale"]) == (name != "other.py")
         assert user.read("MEMORY.md") == fresh
         found = await service.audit()
-        assert found["ok"] and [stale["changed"] for stale in found["stale"]] == [[name]] * (name != "other.py")
+        assert found["ok"]
+        assert [stale["changed"] for stale in found["stale"]] == [[name]] * (name != "other.py")
         assert ("stale" in user.read("MEMORY.md")) == ("Stale" in user.read(NOTE)) == (name != "other.py")
         user.write(name, text.replace("\n", "\r\n").encode())
-        assert (await service.audit())["stale"] == [] and user.read("MEMORY.md") == fresh
+        assert (await service.audit())["stale"] == []
+        assert user.read("MEMORY.md") == fresh
 
     (user.root / "job.py").unlink()
     edit(user, "MEMORY.md", "7,001", "7,003")
-    assert (await service.audit())["stale"] and await problems(service) == {("mismatch", "MEMORY.md")}
+    assert (await service.audit())["stale"]
+    assert await problems(service) == {("mismatch", "MEMORY.md")}
 
 
 async def test_forgetting_brings_the_earlier_finding_back_and_at_last_none(user, service, scored):
@@ -176,16 +218,21 @@ async def test_forgetting_brings_the_earlier_finding_back_and_at_last_none(user,
 
     assert user.json("forget", "last")["retracted"]
 
-    assert "`score` 7,001" in user.read("MEMORY.md") and "**7,001**" in user.read(NOTE)
-    assert "7,002" not in user.read("MEMORY.md") + user.read(NOTE) and "retracted" in user.read(NOTE)
-    assert "**7,002**" in user.read(f"{second.dir}/note.md") and "retracted" in user.read(f"{second.dir}/note.md")
+    assert "`score` 7,001" in user.read("MEMORY.md")
+    assert "**7,001**" in user.read(NOTE)
+    assert "7,002" not in user.read("MEMORY.md") + user.read(NOTE)
+    assert "retracted" in user.read(NOTE)
+    assert "**7,002**" in user.read(f"{second.dir}/note.md")
+    assert "retracted" in user.read(f"{second.dir}/note.md")
     await service.forget(first.id)
     await service.update_memory(first.id)
-    assert "`score`" not in user.read("MEMORY.md") + user.read(NOTE) and await service.wait_all() == []
+    assert "`score`" not in user.read("MEMORY.md") + user.read(NOTE)
+    assert await service.wait_all() == []
     (user.root / "notebook/index.json").unlink()
     assert await problems(service) == set()
     await service.forget(second.id, undo=True)
-    assert "`score` 7,002" in user.read("MEMORY.md") and await problems(service) == set()
+    assert "`score` 7,002" in user.read("MEMORY.md")
+    assert await problems(service) == set()
 
 
 @pytest.mark.slow
@@ -207,19 +254,11 @@ async def test_a_damaged_note_does_not_keep_a_retracted_finding_in_memory(user, 
     run = await scored(7001)
     edit(user, NOTE, BEGIN.decode(), "")
 
-    with pytest.raises(LabError, match="damaged marker"):
+    with pytest.raises(LabError) as raised:
         await service.forget(run.id)
 
+    assert raised.value.kind == "damaged_marker"
     assert "`score`" not in user.read("MEMORY.md")
-
-
-@given(st.text("a1 []()!`\\\n<|", max_size=25))
-def test_only_real_links_are_checked(text):
-    body = f"{escape(text)} {code(text)} [{escape(text)}](real.md)\n\n{block(text + '[a](b)')}\n\n![a](last.png)"
-
-    found = [target for _, target in dead_links(body, Path("/nonexistent/note.md"))]
-
-    assert found == re.findall('(?:href|src)="(.*?)"', MarkdownIt().render(body))
 
 
 @pytest.mark.slow
@@ -244,38 +283,38 @@ async def test_whatever_a_run_says_its_fresh_blocks_pass(user, service, scored):
         user.write(f"{run.dir}/log.txt", log.encode())
         Notebook(service.workspace).write_note(run)
 
-        found = audit(service.workspace)
+        found = audit_notebook(service.workspace)
 
-        assert found["problems"] == found["outdated"] == []
+        assert found.problems == found.outdated == []
 
     check()
 
 
-def test_a_secret_that_was_masked_is_no_mismatch_but_a_figure_beside_it_is():
-    assert list(departures(r"key\_\*\*\* 5", r"key\_hunter22 5")) == []
-    assert list(departures(r"key\_\*\*\* 6", r"key\_hunter22 5"))
-
-
 @pytest.mark.slow
-def test_forgetting_gives_up_on_a_run_only_when_its_box_is_gone(user, box):
+def test_forgetting_gives_up_on_a_run_only_when_its_host_is_gone(user, box):
     run_id = user.start_gated("--host", "box")
     user.await_start()
-    assert user.json("status", run_id)["state"] == "running" and user.error("forget", run_id)["kind"] == "not_ended"
+    assert user.json("status", run_id)["state"] == "running"
+    assert user.error("forget", run_id)["kind"] == "not_ended"
     user.open_gate()
     box.stop()
     user.json("wait", "--all", status=3)
 
     run = user.json("forget", run_id)
 
-    assert (run["state"], run["retracted"]) == ("cancelled", True) and "given up" in run["reason"]
-    assert user.json("wait", "--all") == [] and not (user.root / "MEMORY.md").exists() and user.json("audit")["ok"]
+    assert (run["state"], run["retracted"]) == ("cancelled", True)
+    assert "given up" in run["reason"]
+    assert user.json("wait", "--all") == []
+    assert not (user.root / "MEMORY.md").exists()
+    assert user.json("audit")["ok"]
 
 
 @pytest.mark.slow
 async def test_a_catalog_note_passes_and_its_plots_and_building_blocks_are_watched(user, service):
     run = await service.run("gpu_cuda_graph_deep", parameters={"ops": (1, 10)})
     found = await service.audit()
-    assert found["ok"] and found["stale"] == []
+    assert found["ok"]
+    assert found["stale"] == []
 
     copy = next(user.root.glob("notebook/experiments/plots/*/*.png"))
     copy.write_bytes(b"another picture")
@@ -286,5 +325,6 @@ async def test_a_catalog_note_passes_and_its_plots_and_building_blocks_are_watch
     assert await problems(service) == {("dead_link", f"{run.dir}/note.md")}
     await service.audit(fix=True)
     found = await service.audit(fix=True)
-    assert found["ok"] and copy.read_bytes().startswith(b"\x89PNG")
+    assert found["ok"]
+    assert copy.read_bytes().startswith(b"\x89PNG")
     assert found["stale"][0]["changed"] == ["gpuexp/graphs.py"]

@@ -50,10 +50,15 @@ async def test_the_mark_follows_the_figure_everywhere(user, service, lang, mark,
 
     note, memory, printed = user.read(run.note), user.read("MEMORY.md"), user.type("status", run.id).stdout
     for text in (note, memory, printed):
-        assert f"7 ms {mark}" in text and "3 ms" in text and f"3 ms {mark}" not in text and text.count(legend) == 1
-    assert f"| 5 ms {mark} | 6 ms |" in note and f"| 7 ms {mark} | 7 ms {mark} |" in note
+        assert f"7 ms {mark}" in text
+        assert "3 ms" in text
+        assert f"3 ms {mark}" not in text
+        assert text.count(legend) == 1
+    assert f"| 5 ms {mark} | 6 ms |" in note
+    assert f"| 7 ms {mark} | 7 ms {mark} |" in note
     hit = next(hit for hit in (await service.search("step_ms"))["hits"] if hit["kind"] == "run")
-    assert "7 ms host-bound" in hit["text"] and hit["findings"][0]["host_bound"]
+    assert "7 ms host-bound" in hit["text"]
+    assert hit["findings"][0]["host_bound"]
     reply = await TOOLS["run_status"].call(Caller(service), {"run_id": run.id})
     assert [finding["host_bound"] for finding in reply["findings"]] == [True, False]
     assert (await service.audit())["problems"] == []
@@ -72,7 +77,9 @@ async def test_the_legend_comes_only_with_a_mark_in_a_table_or_the_history(user,
 
     compared = await service.compare(plain.id, bound.id)
     note = user.read(compared.note)
-    assert "| 7 ms | 7 ms host-bound | 1x host-bound |" in note and "| 3 ms | 3 ms | 1x |" in note and LEGEND in note
+    assert "| 7 ms | 7 ms host-bound | 1x host-bound |" in note
+    assert "| 3 ms | 3 ms | 1x |" in note
+    assert LEGEND in note
     rows = csv.DictReader(io.StringIO(user.type("runs", "--csv").stdout.lstrip("\ufeff")))
     assert [(row["id"], row["key"]) for row in rows if row["host_bound"] == "True"] == [(bound.id, "step_ms")]
 
@@ -82,8 +89,10 @@ def test_a_sweep_marks_its_points_and_the_speed_ups_over_them(user):
     sweep = user.json("sweep", "job.py", "--gpus", "1,2", "--torchrun")
 
     note = user.read(sweep["note"])
-    assert "| 2 | 7 ms | 1.00x host-bound |" in note and note.count(LEGEND) == 1
-    assert "7 ms host-bound" in printed and "50% at 2 host-bound" in printed
+    assert "| 2 | 7 ms | 1.00x host-bound |" in note
+    assert note.count(LEGEND) == 1
+    assert "7 ms host-bound" in printed
+    assert "50% at 2 host-bound" in printed
     assert [point["host_bound"] for point in sweep["points"]] == [True, False]
 
 
@@ -94,7 +103,8 @@ async def test_taking_the_mark_off_a_stored_run_is_an_edit_that_audit_undoes(use
     user.write(f"{run.dir}/run.json", json.dumps(stored))
 
     assert "edited_run" in [problem["kind"] for problem in (await service.audit())["problems"]]
-    assert (await service.audit(fix=True))["problems"] == [] and "7 ms host-bound" in user.read(run.note)
+    assert (await service.audit(fix=True))["problems"] == []
+    assert "7 ms host-bound" in user.read(run.note)
     # The seal that a run with no mark has had since before there was one.
     assert run.model_copy(update={"findings": run.findings[1:]}).findings_digest == "a0c17512b3c82ab0"
 

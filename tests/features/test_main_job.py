@@ -47,11 +47,14 @@ def test_the_main_job_writes_a_note_and_memory(user, host):
 
     assert run["note"] == "notebook/experiments/gpu-cuda-graph-deep.md"
     note, memory = user.read(run["note"]), user.read("MEMORY.md")
-    assert "# How much launch overhead" in note and "not a CUDA graph" in note and "not a CUDA graph" in memory
+    assert "# How much launch overhead" in note
+    assert "not a CUDA graph" in note
+    assert "not a CUDA graph" in memory
     assert f"gpu-experiment run gpu_cuda_graph_deep --host {host} --size quick" in note
     for text, folder in ((note, user.root / "notebook/experiments"), (memory, user.root)):
         links = re.findall(r"\]\((.+?)\)", text)
-        assert links and all((folder / link).is_file() for link in links)
+        assert links
+        assert all((folder / link).is_file() for link in links)
     plot = re.findall(r"!\[.*\]\((.+)\)", note)[0]
     assert (user.root / "notebook/experiments" / plot).read_bytes().startswith(b"\x89PNG")
     assert (user.root / run["dir"] / "kit/gpuexp/lab.py").is_file()
@@ -67,7 +70,9 @@ def test_the_benchmark_writes_a_chinese_note_with_the_a16_reference(user):
     assert abs(value["ridge_point"] * value["bandwidth_gb_s"] / value["peak_tflops"] - 1000) < 1e-6
     assert run["parameters"]["sizes"] == [64]
     note = user.read(run["note"])
-    assert "# 这台设备能持续达到" in note and "15.1 TFLOPS" in note and "不是目标" in note
+    assert "# 这台设备能持续达到" in note
+    assert "15.1 TFLOPS" in note
+    assert "不是目标" in note
     assert "--set 'sizes=[64]'" in note
 
 
@@ -79,7 +84,9 @@ def test_a_failed_gate_or_a_crash_leaves_the_earlier_finding_standing(user):
     invalid = user.json("run", "sums", "--set", "offset=1", status=1)
     assert (invalid["state"], invalid["advice"][0]["rule"]) == ("invalid", "gate_failed")
     leading, latest = user.read(good["note"]).split("## Latest run")
-    assert "**6 ms**" in leading and "7 ms" not in leading and "the sum is 6" in latest
+    assert "**6 ms**" in leading
+    assert "7 ms" not in leading
+    assert "the sum is 6" in latest
 
     crashed = user.json("run", "sums", "--set", "crash=true", status=1)
     assert (crashed["state"], crashed["advice"][0]["rule"]) == ("failed", "cuda_out_of_memory")

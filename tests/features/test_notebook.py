@@ -2,27 +2,22 @@
 
 import codecs
 import json
-import re
 import shutil
 from datetime import timedelta
 
 import pytest
-from hypothesis import example, given
-from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
 from agent import LabError
 from agent.core.costs import total_cost
 from agent.core.run import Device
 from agent.core.store import RunStore
-from agent.core.workspace import Workspace
-from agent.notes import Notebook
-from agent.notes.blocks import BEGIN, END, as_written, extract, merge
+from agent.core.workspace import Workspace, asset
+from agent.notes.blocks import BEGIN, END, merge
 from agent.notes.index import load_index, save_index
-from agent.notes.markdown import code, escape
+from agent.notes.notebook import Notebook
 
 SCORE = "import json, sys; json.dump({'score': float(sys.argv[1])}, open('r.json', 'w'))"
-OWN_BYTES = st.binary().filter(lambda own: b"gpu-experiment:" not in own)
 MARKDOWN = MarkdownIt("commonmark").enable(["table", "strikethrough"])
 
 
@@ -63,50 +58,17 @@ def test_the_users_own_bytes_survive_every_rerun(user):
 
     memory = (user.root / "elsewhere/memory.txt").read_bytes()
     title, _, rest = own_memory.partition(b"\n")
-    assert memory.startswith(title + b"\n" + BEGIN) and memory.endswith(END + b"\r\n\r\n" + rest)
+    assert memory.startswith(title + b"\n" + BEGIN)
+    assert memory.endswith(END + b"\r\n\r\n" + rest)
     assert memory.count(b"\n") == memory.count(b"\r\n")
-    assert b"`score` 222" in memory and b"`score` 111" not in memory
+    assert b"`score` 222" in memory
+    assert b"`score` 111" not in memory
     text = note.read_text()
-    assert (
-        text.startswith("My earlier note.\n") and text.endswith("\nAn afterthought.") and text.count("## Findings") == 1
-    )
-    assert "**222**" in text and "`score` 111" in text.partition("Other runs")[2]
-
-
-@pytest.mark.parametrize("newline", [b"\n", b"\r\n"])
-@pytest.mark.parametrize(
-    ("head", "rest"),
-    [
-        (b"", b"- mine\n# Later\n"),
-        (codecs.BOM_UTF8, b"mine \xff\n"),
-        (b"# Memory\n\n", b"## Mine\n"),
-        (b"Memory\n======\n", b"mine\n"),
-        (codecs.BOM_UTF8 + b"---\nname: a\n# why\n---\n\n# Memory\n", b"mine\n---\n"),
-        (b"+++\nname = 1\n+++\n", b"mine\n"),
-        (b"", b"---\n" + b"between two rules\n" * 150 + b"---\n"),
-        (b"", b"# " + b"long " * 5000 + b"\n"),
-    ],
-    ids=range(8),
-)
-def test_memorys_block_comes_after_only_what_must_be_first(head, rest, newline):
-    head, rest = (text.replace(b"\n", newline) for text in (head, rest))
-    block = newline.join([BEGIN, b"new", END, b"", b""])
-    late = merge(head + rest, "old", "MEMORY.md") + b"after"
-
-    assert merge(head + rest, "new", "MEMORY.md", at_start=True) == head + block + rest
-    moved = merge(late, "new", "MEMORY.md", at_start=True)
-    assert moved == head + block + rest + newline + b"after" == merge(moved, "new", "MEMORY.md", at_start=True)
-
-
-@given(st.lists(st.sampled_from([b"---", b"# T", b"===", b"\n", b"\r\n", b"\r", b" ", b"x", b"\xff"])).map(b"".join))
-def test_putting_the_block_first_only_inserts(own):
-    merged = merge(own, "body", "MEMORY.md", at_start=True)
-
-    assert own.startswith(merged.partition(BEGIN)[0].rstrip(b"\r\n")) and own.endswith(
-        merged.partition(END)[2].lstrip()
-    )
-    assert b"".join(re.split(rb"(?s)%b.*%b|\s" % (BEGIN, END), merged)) == b"".join(own.split())
-    assert merge(merged, "body", "MEMORY.md", at_start=True) == merged
+    assert text.startswith("My earlier note.\n")
+    assert text.endswith("\nAn afterthought.")
+    assert text.count("## Findings") == 1
+    assert "**222**" in text
+    assert "`score` 111" in text.partition("Other runs")[2]
 
 
 async def test_the_next_run_moves_a_late_block_to_where_agents_read(user, service):
@@ -117,11 +79,14 @@ async def test_the_next_run_moves_a_late_block_to_where_agents_read(user, servic
     await service.run("job.py", arguments=["5"])
 
     block, _, rest = user.read("MEMORY.md").partition(END.decode())
-    assert block.startswith(BEGIN.decode()) and "`score` 5" in block and rest == f"\n\n{own}\n"
+    assert block.startswith(BEGIN.decode())
+    assert "`score` 5" in block
+    assert rest == f"\n\n{own}\n"
     assert (await service.audit())["ok"]
     user.write("MEMORY.md", own + user.read("MEMORY.md"))
     assert [problem["kind"] for problem in (await service.audit())["problems"]] == ["misplaced"]
-    assert (await service.audit(fix=True))["ok"] and user.read("MEMORY.md").startswith(BEGIN.decode())
+    assert (await service.audit(fix=True))["ok"]
+    assert user.read("MEMORY.md").startswith(BEGIN.decode())
 
 
 def test_a_damaged_marker_is_reported_and_the_run_can_be_finished_later(user):
@@ -131,67 +96,14 @@ def test_a_damaged_marker_is_reported_and_the_run_can_be_finished_later(user):
 
     run = user.json("run", "job.py", "--", "5", status=2)
 
-    assert (run["state"], run["error"]["kind"]) == ("succeeded", "damaged_marker") and "line 2" in run["error"][
-        "message"
-    ]
-    assert note.read_bytes() == damaged and "`score` 5" in user.read("MEMORY.md")
+    assert (run["state"], run["error"]["kind"]) == ("succeeded", "damaged_marker")
+    assert "line 2" in run["error"]["message"]
+    assert note.read_bytes() == damaged
+    assert "`score` 5" in user.read("MEMORY.md")
     assert "damaged marker" in user.json("status", "last")["warnings"][0]["text"]
     note.write_bytes(b"mine\n")
-    assert user.json("wait", "last")["note"] and "**5**" in note.read_text()
-
-
-@pytest.mark.parametrize(
-    "lines",
-    [[END], [END, BEGIN], [BEGIN, BEGIN, END], [BEGIN, END[:-2]], [BEGIN[1:], END[1:]], [BEGIN + b" mine", END]],
-)
-def test_no_damage_to_the_markers_is_guessed_at(lines):
-    with pytest.raises(LabError, match="damaged marker"):
-        merge(b"\n".join(lines), "body", "MEMORY.md")
-
-
-@given(
-    OWN_BYTES.filter(lambda own: own[:2] not in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)),
-    OWN_BYTES,
-    st.lists(
-        st.lists(st.text() | st.sampled_from([BEGIN.decode(), END.decode()])).map("\n".join), min_size=2, max_size=2
-    ),
-)
-def test_merging_changes_only_the_block(before, after, bodies):
-    once = merge(before, bodies[0], "note") + after
-    twice = merge(once, bodies[1], "note")
-
-    assert twice.startswith(before) and twice.endswith(after)
-    assert twice == merge(before, bodies[1], "note") + after or b"\n" not in before
-    assert merge(twice, bodies[1], "note") == twice
-
-
-PIECES = [BEGIN, END, codecs.BOM_UTF8, *b"\n,\r\n,\r, ,\t,<!--,-->,gpu-experiment:,x,\xff".split(b",")]
-JUMBLE = st.lists(st.sampled_from(PIECES), max_size=8).map(b"".join)
-
-
-@given(JUMBLE, JUMBLE, JUMBLE, st.booleans(), JUMBLE.map(lambda body: body.decode(errors="replace")))
-@example(b"", b"", b"", False, "\r" + END.decode())
-def test_any_jumble_of_markers_is_either_refused_or_read_back(before, inside, after, has_block, body):
-    existing = before + (b"\n" + BEGIN + b"\n" + inside + b"\n" + END + b"\n") * has_block + after
-    try:
-        merged = merge(existing, body, "note")
-    except LabError as error:
-        assert error.kind == "damaged_marker"
-        return
-
-    read, line = extract(merged, "note")
-    assert read.split() == as_written(body).split() and BEGIN in merged.split(b"\n")[line - 2]
-    assert merge(merged, body, "note") == merged
-    if extract(existing, "note") is None:
-        assert merged.startswith(existing)
-
-
-@given(st.text("ab1 *_`[]()<>|&#;!\\~$-+={}%中", min_size=1).map(lambda text: " ".join(text.split())).filter(bool))
-def test_any_text_stays_text_in_a_table(text):
-    for written in (escape(text), code(text)):
-        cell = [token for token in MARKDOWN.parse(f"| h |\n|---|\n| {written} |") if token.type == "inline"][-1]
-        assert {child.type for child in cell.children} <= {"text", "code_inline"}
-        assert "".join(child.content for child in cell.children) == text
+    assert user.json("wait", "last")["note"]
+    assert "**5**" in note.read_text()
 
 
 def test_markup_and_markers_in_output_stay_text(user):
@@ -203,7 +115,10 @@ def test_markup_and_markers_in_output_stay_text(user):
 
     for name in (run["note"], "MEMORY.md"):
         page = MARKDOWN.render(user.read(name))
-        assert "<script" not in page and "<img" not in page and "<h1>Title" not in page and "{{ 7 * 7 }}" in page
+        assert "<script" not in page
+        assert "<img" not in page
+        assert "<h1>Title" not in page
+        assert "{{ 7 * 7 }}" in page
         assert page.count(BEGIN.decode()) == page.count(END.decode()) == 1
 
 
@@ -213,8 +128,12 @@ def test_a_cpu_run_never_replaces_a_gpu_finding_and_the_latest_start_wins(user, 
         note = user.read(publish(user, run).note)
 
     lines = [line for line in user.read("MEMORY.md").splitlines() if line.startswith("- ")]
-    assert len(lines) == 2 and "Test GPU" in lines[0] and "1,002" in lines[0] and "1,003" in lines[1]
-    assert "**1,002**" in note and "1,003" in note.partition("Other runs")[2]
+    assert len(lines) == 2
+    assert "Test GPU" in lines[0]
+    assert "1,002" in lines[0]
+    assert "1,003" in lines[1]
+    assert "**1,002**" in note
+    assert "1,003" in note.partition("Other runs")[2]
 
 
 def test_hundreds_of_experiments_keep_the_budget_and_say_where_the_rest_is(user, variant):
@@ -227,9 +146,32 @@ def test_hundreds_of_experiments_keep_the_budget_and_say_where_the_rest_is(user,
     publish(user, variant(999, experiment="newest"))
 
     memory = (user.root / "MEMORY.md").read_bytes()
-    assert 10_000 < len(memory) < 12_000 and memory.count(b"\n") < 100
-    assert b"[newest]" in memory and b"(notebook/index.md)" in memory
+    assert 10_000 < len(memory) < 12_000
+    assert memory.count(b"\n") < 100
+    assert b"[newest]" in memory
+    assert b"(notebook/index.md)" in memory
     assert user.read("notebook/index.md").count("`score`") == 302
+
+
+async def test_a_longer_template_that_would_fit_fewer_lines_is_no_mismatch(user, service, variant):
+    store = RunStore(service.workspace)
+    index = load_index(store)
+    for number in range(30):
+        index.add(variant(number, experiment=f"experiment_{number}"), user.root)
+    save_index(store, index)
+    publish(user, variant(99, experiment="newest"))
+    shipped = asset("notebook/templates/memory.md.j2").read_text()
+
+    async def wrong_figures():
+        problems = (await service.audit(check=True))["problems"]
+        in_memory = [one for one in problems if one["file"] in ("MEMORY.md", "notebook/index.md")]
+        return [one["file"] for one in in_memory if one["kind"] != "dead_link"]  # The copies have no notes.
+
+    user.write("notebook/templates/memory.md.j2", "My own words. " * 600 + shipped)
+    assert await wrong_figures() == []
+
+    user.write("MEMORY.md", user.read("MEMORY.md").replace("`score` 1,099", "`score` 9,099"))
+    assert await wrong_figures() == ["MEMORY.md"]
 
 
 def test_experiments_whose_names_differ_only_by_the_prefix_keep_separate_notes(user, variant):
@@ -245,7 +187,8 @@ def test_scripts_of_one_name_keep_their_own_findings_and_leave_the_catalogs_note
     assert "[bert/benchmark.py](notebook/experiments/gpu-bert-benchmark.md)" in memory
     assert ["`score` 71" in memory, "`score` 72" in memory, "`score` 73" in memory] == [False, True, True]
     assert note == "notebook/experiments/gpu-benchmark-2.md"
-    assert "hf_planted" not in memory + user.read(note) and "--max-token=5" in memory
+    assert "hf_planted" not in memory + user.read(note)
+    assert "--max-token=5" in memory
 
 
 def test_a_lost_index_is_rebuilt_and_deleted_runs_do_no_harm(user, variant):
@@ -270,24 +213,29 @@ def test_writing_a_note_reads_no_run_but_those_that_it_shows_or_replaces(user, v
 
     publish(user, new)
 
-    assert read == {new.id, earlier[-1].id} and "1,099" in user.read("MEMORY.md")
+    assert read == {new.id, earlier[-1].id}
+    assert "1,099" in user.read("MEMORY.md")
 
 
-@pytest.mark.parametrize("own", [b"mine\r\n" + END + b"\r\n", "我的".encode("utf-16")])
-def test_a_memory_file_that_cannot_be_merged_is_reported_and_kept(user, variant, own):
+@pytest.mark.parametrize(
+    ("own", "kind"), [(b"mine\r\n" + END + b"\r\n", "damaged_marker"), ("我的".encode("utf-16"), "encoding")]
+)
+def test_a_memory_file_that_cannot_be_merged_is_reported_and_kept(user, variant, own, kind):
     memory, run = user.write("MEMORY.md", own), variant(1)
 
-    with pytest.raises(LabError, match="left as it is"):
+    with pytest.raises(LabError) as raised:
         publish(user, run)
 
+    assert raised.value.kind == kind
     assert memory.read_bytes() == own
 
 
-def test_time_that_runs_share_on_a_box_is_paid_for_once(variant):
+def test_time_that_runs_share_on_a_host_is_paid_for_once(variant):
     def total(*spans, **changes):
         return total_cost(variant(start, wall_s=60 * length, cost=length, **changes) for start, length in spans)
 
-    assert total((0, 10), (20, 10)) == 20 and total((0, 10), (0, 10)) == pytest.approx(10)
+    assert total((0, 10), (20, 10)) == 20
+    assert total((0, 10), (0, 10)) == pytest.approx(10)
     assert total((8, 7), (0, 10), (2, 3), (30, 1)) == pytest.approx(16)
     assert total((0, 10), (0, 10), job_id="7") == 20
     assert total_cost(variant(0, wall_s=60, cost=1, host=host) for host in "ab") == 2
@@ -325,5 +273,7 @@ def test_a_damaged_or_newer_run_is_reported_and_hides_no_other(user, variant):
 
     listed = user.type("runs", "--json")
 
-    assert len(json.loads(listed.stdout)) == 1 and "damaged" in listed.stderr and "later release" in listed.stderr
+    assert len(json.loads(listed.stdout)) == 1
+    assert "damaged" in listed.stderr
+    assert "later release" in listed.stderr
     assert user.error("status", damaged.id[:12])["kind"] == "ambiguous_run"

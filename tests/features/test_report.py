@@ -65,7 +65,8 @@ def test_each_waste_gets_its_advice_and_a_healthy_run_none(user, ended):
 
         advice = diagnose_use(Run.model_validate(ended | own), read_telemetry(folder), folder)
 
-        assert " ".join(each.rule for each in advice) == expected and all(each.action_zh for each in advice)
+        assert " ".join(each.rule for each in advice) == expected
+        assert all(each.action_zh for each in advice)
 
 
 def test_slurm_times():
@@ -80,7 +81,8 @@ def test_a_report_has_bars_its_evidence_and_what_utilisation_means(user, ended):
 
     text, made = user.type("report", "last").stdout, user.json("report", ended["id"])
 
-    assert "GPU 0         [||||||||||          ]  50%" in text and "duty cycle" in text
+    assert "GPU 0         [||||||||||          ]  50%" in text
+    assert "duty cycle" in text
     assert [(each["rule"], each["place"]) for each in made["advice"]] == [("idle_gpus", "n1 GPU 1")]
 
 
@@ -114,7 +116,8 @@ def test_a_bundle_has_what_a_help_desk_asks_for_and_no_secret(user, cluster):
     with tarfile.open(user.root / made["bundle"]) as archive:
         files = {member.name.partition("/")[2]: archive.extractfile(member).read().decode() for member in archive}
     assert files.keys() == {"report.txt", "job.json", "job.sh", "script/train.py", "log-end.txt"}
-    assert f"Slurm job {run['job_id']}" in files["report.txt"] and "#SBATCH" in files["job.sh"]
+    assert f"Slurm job {run['job_id']}" in files["report.txt"]
+    assert "#SBATCH" in files["job.sh"]
     assert not [word for word in ("known-to", "only-in", "in-a-url") if word in "".join(files.values())]
     assert user.error("report", "last", "--bundle")["kind"] == "exists"
 
@@ -128,7 +131,8 @@ def test_watch_shows_every_host_and_its_runs_until_ctrl_c(user, gpus):
 
     hosts = {host["host"]: host for host in user.json("watch")}
 
-    assert hosts["gone"]["error"] and hosts["local"]["gpus"][0]["state"] == "held"
+    assert hosts["gone"]["error"]
+    assert hosts["local"]["gpus"][0]["state"] == "held"
     (run,) = hosts["local"]["runs"]
     assert (run["id"], run["last_line"], len(run["nodes"])) == (run_id, "started", 1)
 
@@ -138,4 +142,5 @@ def test_watch_shows_every_host_and_its_runs_until_ctrl_c(user, gpus):
     gpus.show({"temperature.gpu": 77})
     eventually(lambda: shown.extend(os.read(ours, 2**16)) or "77 °C".encode() in shown)
     live.send_signal(signal.SIGINT)
-    assert live.wait(30) == 0 and user.json("cancel", run_id)["state"] == "cancelled"
+    assert live.wait(30) == 0
+    assert user.json("cancel", run_id)["state"] == "cancelled"

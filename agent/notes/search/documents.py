@@ -1,6 +1,7 @@
-"""What is searched: the notes, and the runs whose findings stand.
+"""The documents that are searched: the notes, and the runs that succeeded and were not retracted.
 
-Only the fields that are needed are decoded, with msgspec: validating 10,000 whole runs would take seconds.
+Runs are decoded with msgspec into only the fields that a search needs. With `Run`, which validates every field and
+imports pydantic, a search of 10,000 runs takes over five times as long.
 """
 
 import os
@@ -10,38 +11,53 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import msgspec
 
 from agent.core.marks import marked
 from agent.core.placeholders import without_secrets
-from agent.core.text import decode
+from agent.core.text import UTF16_BOMS, decode
 from agent.core.workspace import Workspace
 from agent.notes.search.query import Query, fold
-from agent.worker.secrets import as_printed, find, hide
 from gpuexp.signature import as_typed
 from gpuexp.units import quantity
 
 MAX_NOTE_BYTES = 8 * 2**20
 _READ_BYTES = 2**16
 MAX_FINDINGS, MAX_LINES, LINE_CHARS = 4, 2, 200
+_SHOWN_OF_A_FINDING = ("key", "value", "unit", "basis", "host_bound")
 # A title says what a thing is about, and the user's own words are rarer than generated ones.
 _TITLE, _OWN, _GENERATED = 3.0, 2.0, 1.0
 _BLOCK = re.compile(r"<!-- gpu-experiment:begin -->.*?<!-- gpu-experiment:end -->", re.DOTALL)
-_STALE = "It is stale: the experiment has changed since."
+_STALE = "The experiment has changed since this result, so it may be out of date."
 _RUN_LINK = re.compile(r"runs/([\w-]+)/")
 # Not words of the note. Each pattern starts with a literal, which keeps it fast.
 _TARGET, _COMMENT = re.compile(r"\]\([^()\s]{0,500}\)"), re.compile(r"<!--[^\n>]{0,200}-->")
 _MARKUP = re.compile(r"!?\[([^\[\]]{0,200})\]\(\)|\\(?=\W|_)|(?<!\*)\*\*(?!\*)|`")
 
 
-class Document(Protocol):
+class Hit(msgspec.Struct):
+    kind: str
+    title: str
+    text: str
     path: str
-    group: str
-    fields: list[tuple[float, str]]
+    caution: str | None
+    missing: list[str]  # The words of the search that it lacks.
 
-    def hit(self, query: Query) -> dict[str, Any]: ...
+
+class NoteHit(Hit):
+    line: int
+
+
+class RunHit(Hit):
+    run_id: str
+    experiment: str
+    device: str
+    created_at: str
+    part_of: str | None
+    runs: int
+    findings: list[dict[str, Any]]
 
 
 class _Finding(msgspec.Struct, gc=False):
@@ -108,18 +124,19 @@ class _Run(msgspec.Struct, gc=False):
     @property
     def caution(self) -> str | None:
         refuted = any(done.verdict == "differs" and done.device == self.device for done in self.verifications)
-        said = {
-            "A rerun did not reproduce it.": refuted,
+        cautions = {
+            "A rerun did not reproduce this result.": refuted,
             _STALE: self.stale,
             "Its timings were disturbed.": self.disturbed,
         }
-        return " ".join(text for text, holds in said.items() if holds) or None
+        return " ".join(text for text, holds in cautions.items() if holds) or None
 
     @property
     def settings(self) -> list[str]:
-        """What sets it apart from its experiment's other runs. These words may hold a secret."""
+        """The settings that tell it from its experiment's other runs. They may contain a secret."""
         words = [f"{name}={as_typed(self.parameters.get(name))}" for name in self.overrides]
-        words += [f"gpus={self.gpus * self.nodes}"] * (self.gpus * self.nodes > 1)
+        if self.gpus * self.nodes > 1:
+            words.append(f"gpus={self.gpus * self.nodes}")
         words += [f"{name}={value}" for name, value in self.env.items()]
         return words + (self.source.command.split() if self.source.command else self.arguments)
 
@@ -128,7 +145,7 @@ _DECODER = msgspec.json.Decoder(_Run)
 
 
 def _read(path: str) -> bytes:
-    """With half the system calls of `open`."""
+    """Read a file with half the system calls of `open`, which makes a search over 5% faster."""
     file = os.open(path, os.O_RDONLY)
     try:
         data = os.read(file, _READ_BYTES)
@@ -140,7 +157,7 @@ def _read(path: str) -> bytes:
 
 
 def _load(root: str, name: str, query: Query | None = None) -> _Run | None:
-    """A damaged run is passed over; the `runs` command reports it."""
+    """Return a run, unless it cannot match `query` or is damaged. The `runs` command reports damage."""
     try:
         data = _read(f"{root}/{name}/run.json")
         run = _DECODER.decode(data) if query is None or query.may_match(data) else None
@@ -152,13 +169,14 @@ def _load(root: str, name: str, query: Query | None = None) -> _Run | None:
 def _hidden(text: str, secrets: Sequence[str]) -> str:
     if not secrets:
         return text
-    data = text.encode(errors="surrogatepass")
-    return hide(data, find(data, as_printed(secrets))).decode(errors="surrogatepass")
+    from agent.core.secrets import masked  # It loads pydantic, which a caller that has secrets has done already.
+
+    return str(masked(text, list(secrets)))
 
 
 @dataclass(slots=True)
-class _Runs:
-    """The latest of the runs that differ only in their figures."""
+class RunGroup:
+    """Runs that differ only in their figures. `run` is the latest."""
 
     run: _Run
     path: str
@@ -167,51 +185,46 @@ class _Runs:
     secrets: Sequence[str]
     count: int = 1
 
-    def _shown(self, text: str) -> str:
-        """Masked before it is cut, or half a secret would be left."""
-        return _hidden(text, self.secrets)
-
-    def hit(self, query: Query) -> dict[str, Any]:
-        run, settings = self.run, without_secrets(self.run.settings)
+    def hit(self, query: Query, missing: list[str]) -> RunHit:
+        """Texts are masked before they are cut, or half of a secret could be left."""
+        run = self.run
+        settings = _hidden(" ".join(without_secrets(run.settings)), self.secrets)[:LINE_CHARS]
         findings = sorted(run.findings, key=lambda finding: -query.fit(finding.words))[:MAX_FINDINGS]
-        said = [
-            self._shown(text) for text in (run.why, run.memory_commentary, run.commentary) if text and query.fit(text)
-        ]
         figures = [f"{f.key} {marked(quantity(f.value, f.unit), f.host_bound)} ({f.basis})" for f in findings]
         if findings and findings[0].title:  # It may say that the figure is a stand-in's.
             title = max(findings[0].title, findings[0].title_zh or "", key=query.fit)
-            figures[0] += f" – {self._shown(title)[:LINE_CHARS]}"
-        lines = ["; ".join(figures)]
-        return {
-            "kind": "run",
-            "title": " · ".join(filter(None, [run.experiment, run.size, self._shown(" ".join(settings))[:LINE_CHARS]])),
-            "text": "\n".join(lines + [query.excerpt(" ".join(text.split()), LINE_CHARS) for text in said[:1]]).strip(),
-            "path": self.path,
-            "caution": run.caution,
-            "run_id": run.id,
-            "experiment": run.experiment,
-            "device": run.device.name,
-            "created_at": run.created_at,
-            "part_of": run.part_of,
-            "runs": self.count,
-            "findings": [
-                {key: getattr(f, key) for key in ("key", "value", "unit", "basis", "host_bound")} for f in findings
-            ],
-        }
+            figures[0] += f" – {_hidden(title, self.secrets)[:LINE_CHARS]}"
+        comments = (text for text in (run.why, run.memory_commentary, run.commentary) if text and query.fit(text))
+        comment = " ".join(_hidden(next(comments, ""), self.secrets).split())
+        return RunHit(
+            kind="run",
+            title=" · ".join(filter(None, [run.experiment, run.size, settings])),
+            text=f"{'; '.join(figures)}\n{query.excerpt(comment, LINE_CHARS)}".strip(),
+            path=self.path,
+            caution=run.caution,
+            missing=missing,
+            run_id=run.id,
+            experiment=run.experiment,
+            device=run.device.name,
+            created_at=run.created_at,
+            part_of=run.part_of,
+            runs=self.count,
+            findings=[{key: getattr(f, key) for key in _SHOWN_OF_A_FINDING} for f in findings],
+        )
 
 
-def runs(workspace: Workspace, query: Query, secrets: Sequence[str]) -> list[Document]:
+def runs(workspace: Workspace, query: Query, secrets: Sequence[str]) -> list[RunGroup]:
     root = str(workspace.runs)
     loaded = (_load(root, name, query) for name in (os.listdir(root) if os.path.isdir(root) else ()))
-    standing = [run for run in loaded if run and run.state == "succeeded" and not (run.profile or run.retracted)]
-    # A rerun stands and falls with its run, and says something new only on another device.
-    devices = {run.id: run.device for run in standing}
-    standing = [run for run in standing if not run.repeats or devices.get(run.repeats, run.device) != run.device]
-    # A run of its own leads those of a comparison or sweep, so that a hit agrees with MEMORY.md.
-    standing.sort(key=lambda run: (run.part_of is None, run.created_at, run.id), reverse=True)
-    alike: dict[tuple[str, ...], _Runs] = {}
+    valid = [run for run in loaded if run and run.state == "succeeded" and not (run.profile or run.retracted)]
+    # A rerun is listed only if its original run is valid, and ran on another device.
+    devices = {run.id: run.device for run in valid}
+    valid = [run for run in valid if not run.repeats or devices.get(run.repeats, run.device) != run.device]
+    # A single run comes before those of a comparison or sweep, so that a hit agrees with MEMORY.md.
+    valid.sort(key=lambda run: (run.part_of is None, run.created_at, run.id), reverse=True)
+    alike: dict[tuple[str, ...], RunGroup] = {}
     folded = cache(lambda text: fold(_hidden(text, secrets)))  # Most texts recur in every run of an experiment.
-    for run in standing:
+    for run in valid:
         texts = title, findings, setting, comments = (
             f"{run.experiment}\n{run.question}\n{run.question_zh or ''}",
             "\n".join([finding.words for finding in run.findings]),
@@ -223,7 +236,7 @@ def runs(workspace: Workspace, query: Query, secrets: Sequence[str]) -> list[Doc
             continue
         fields = [(_TITLE, folded(title)), (_OWN, folded(findings)), (_OWN, folded(setting))]
         page = f"notebook/runs/{run.id}/{'note.md' if run.note else 'run.json'}"
-        alike[texts] = _Runs(run, page, run.experiment, [*fields, (_GENERATED, folded(comments))], secrets)
+        alike[texts] = RunGroup(run, page, run.experiment, [*fields, (_GENERATED, folded(comments))], secrets)
     return list(alike.values())
 
 
@@ -231,57 +244,52 @@ def _plain(line: str) -> str:
     return " ".join(_MARKUP.sub(r"\1", line).split()).strip("|#> ")
 
 
-class _Note:
+class Note:
     def __init__(self, path: str, text: str, root: str) -> None:
         self.path = self.group = path
         block = _BLOCK.search(text) if text.count("gpu-experiment:begin") < 100 else None
         start, end = block.span() if block else (0, 0)
-        generated, self._caution = self._standing(text[start:end], root)
+        generated, self._caution = self._without_retracted(text[start:end], root)
         before, generated, after = (
             _COMMENT.sub("", _TARGET.sub("]()", part)) for part in (text[:start], generated, text[end:])
         )
         self._text = before + generated + after
         heading = re.search(r"^# +(.+)", self._text, re.MULTILINE)
         self._title = _plain(heading[1])[:LINE_CHARS] if heading else Path(path).name
-        name = Path(path).stem * (not path.startswith("notebook/comparisons/"))
+        name = "" if path.startswith("notebook/comparisons/") else Path(path).stem
         texts = {_TITLE: f"{self._title}\n{name}", _OWN: f"{before}\n{after}", _GENERATED: generated}
         self.fields = [(weight, fold(text)) for weight, text in texts.items()]
 
-    def _standing(self, block: str, root: str) -> tuple[str, str | None]:
-        """The generated block, with its lines kept in place but emptied of what has been retracted."""
+    def _without_retracted(self, block: str, root: str) -> tuple[str, str | None]:
+        """Return the generated block with its retracted lines blanked, and a caution if the note needs one."""
         if self.path == "MEMORY.md":  # Its generated lines are found as runs.
             return "\n" * block.count("\n"), None
         linked = [run for name in dict.fromkeys(_RUN_LINK.findall(block)) if (run := _load(root, name))]
-        # An experiment's note rests on the first run that it links, a comparison's on all, and a sweep's on no one.
+        # An experiment's note is based on the first run that it links, a comparison's on all, and a sweep's on none.
         is_comparison = self.path.startswith("notebook/comparisons/")
         is_sweep = self.path.startswith("notebook/experiments/sweep-")
         basis = linked if is_comparison else [] if is_sweep else linked[:1]
         if any(run.retracted for run in basis):
-            return "\n" * block.count("\n"), "A run that it rests on was retracted."
+            return "\n" * block.count("\n"), "This note is based on a run that was retracted."
         if retracted := {run.id for run in linked if run.retracted}:
-            block = "\n".join(line * retracted.isdisjoint(_RUN_LINK.findall(line)) for line in block.split("\n"))
+            lines = block.split("\n")
+            block = "\n".join(line if retracted.isdisjoint(_RUN_LINK.findall(line)) else "" for line in lines)
         if any(run.state != "succeeded" for run in basis):
-            return block, "A run that it rests on did not succeed."
+            return block, "This note is based on a run that did not succeed."
         if is_sweep or is_comparison:
             return block, _STALE if any(run.stale and not run.retracted for run in linked) else None
         return block, basis[0].caution if basis else None
 
-    def hit(self, query: Query) -> dict[str, Any]:
+    def hit(self, query: Query, missing: list[str]) -> NoteHit:
         lines = [_plain(line) for line in self._text.split("\n")]
         fits = {at: fit for at, line in enumerate(lines) if line != self._title and (fit := query.fit(line))}
         best = sorted(fits, key=lambda at: -fits[at])[:MAX_LINES]
         best = best or [at for at, line in enumerate(lines) if line and line != self._title][:1]
-        return {
-            "kind": "note",
-            "title": self._title,
-            "text": "\n".join(query.excerpt(lines[at], LINE_CHARS) for at in best),
-            "path": self.path,
-            "caution": self._caution,
-            "line": best[0] + 1 if best else 1,
-        }
+        text = "\n".join(query.excerpt(lines[at], LINE_CHARS) for at in best)
+        return NoteHit("note", self._title, text, self.path, self._caution, missing, best[0] + 1 if best else 1)
 
 
-def notes(workspace: Workspace, query: Query, secrets: Sequence[str]) -> Iterator[Document]:
+def notes(workspace: Workspace, query: Query, secrets: Sequence[str]) -> Iterator[Note]:
     own = [path for path in workspace.notebook.glob("*.md") if path.name != "index.md"]
     comparisons = sorted(workspace.comparisons.glob("*/note.md"), reverse=True)
     for path in [*sorted(workspace.notebook.glob("experiments/**/*.md")), *own, workspace.memory, *comparisons]:
@@ -290,14 +298,12 @@ def notes(workspace: Workspace, query: Query, secrets: Sequence[str]) -> Iterato
                 with path.open("rb") as file:
                     text = _hidden(_text_of(file.read(MAX_NOTE_BYTES)), secrets)
                 if query.score([(1, fold(f"{path.stem} {text}"))]):  # Before its runs are looked up.
-                    yield _Note(workspace.relative(path), text, str(workspace.runs))
+                    yield Note(workspace.relative(path), text, str(workspace.runs))
 
 
 def _text_of(data: bytes) -> str:
-    """As editors save it. The user's own lines may be in another encoding than the generated ones."""
-    if data[:2] in (b"\xff\xfe", b"\xfe\xff"):
-        return data.decode("utf-16", errors="replace")
+    """Decode a note. The user's own lines may be in another encoding than the generated ones."""
     try:
         return data.decode("utf-8-sig")
     except UnicodeDecodeError:
-        return "\n".join(map(decode, data.split(b"\n")))
+        return decode(data) if data.startswith(UTF16_BOMS) else "\n".join(map(decode, data.split(b"\n")))

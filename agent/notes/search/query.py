@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from agent.core.errors import UsageError
+from agent.notes.markdown import excerpt
 
 MAX_CHARS, MAX_TERMS = 1000, 40
 _HAN = "\u3040-\u30ff\u3400-\u9fff"
@@ -24,17 +25,17 @@ class Score(NamedTuple):
 
 
 def fold(text: str) -> str:
-    """Without case, and with full-width letters as plain ones."""
+    """Return `text` in lower case, with full-width letters as plain ones."""
     return (text if text.isascii() else _WIDE.sub(lambda wide: unicodedata.normalize("NFKC", wide[0]), text)).lower()
 
 
 def _stem(word: str) -> str:
-    """Enough for `graphs` to find `graph`, and `caching` to find `cache`."""
+    """Strip common endings, so that `graphs` finds `graph`, and `caching` finds `cache`."""
     return re.sub(r"(?<=[a-z]{4})(es|e|ies|y)$|(?<=[a-z]{3})(ing|(?<!e)ed|(?<!s)s)$", "", word)
 
 
 def _terms(text: str, drop_filler: bool) -> dict[str, str]:
-    """For each word, what to look for. Chinese has no spaces, so each two adjacent characters are a word."""
+    """Map each word to its stem. Chinese has no spaces, so each two adjacent characters are a word."""
     terms: dict[str, str] = {}
     for match in _WORD.finditer(_FILLER_ZH.sub(" ", text) if drop_filler else text):
         if word := match["han"]:
@@ -45,11 +46,12 @@ def _terms(text: str, drop_filler: bool) -> dict[str, str]:
 
 
 def _pattern(stem: str) -> re.Pattern[str]:
-    """A word matches at the start of a word, and a number whole. The literal leads, which keeps the scan fast."""
+    """Match the start of a word, or a whole number. The literal comes first, which keeps the scan fast."""
     if not stem.isascii():
         return re.compile(re.escape(stem))
     start = rf"(?<![{'0-9.' if stem[0].isdigit() else 'a-z'}].{{{len(stem)}}})"
-    return re.compile(re.escape(stem) + start + (r"(?!\d)" if stem[-1].isdigit() else "(?![a-z])" * (len(stem) < 3)))
+    end = r"(?!\d)" if stem[-1].isdigit() else "(?![a-z])" if len(stem) < 3 else ""
+    return re.compile(re.escape(stem) + start + end)
 
 
 class Query:
@@ -65,17 +67,18 @@ class Query:
         self._spellings = [dict.fromkeys([stem.encode(), json.dumps(stem)[1:-1].encode()]) for stem in plain]
 
     def may_match(self, data: bytes) -> bool:
-        """A look at undecoded JSON, which rules out most runs at a fraction of the cost."""
+        """Whether undecoded JSON has enough of the words. This halves the time of a search for a rare word."""
         data, needed = data.lower(), len(self._spellings) - len(self._patterns) // 2
         for spellings in self._spellings:
-            needed -= needed > 0 and any(map(data.__contains__, spellings))
+            if needed > 0 and any(map(data.__contains__, spellings)):
+                needed -= 1
         return needed <= 0
 
     def __len__(self) -> int:
         return len(self._patterns)
 
     def score(self, fields: Sequence[tuple[float, str]]) -> Score | None:
-        """`fields` are folded texts, the weightiest first. None, unless they have at least half of the words."""
+        """Score folded texts, given in order of weight. Return None unless they have at least half of the words."""
         weight, missing = 0.0, []
         for word, pattern in self._patterns.items():
             for worth, text in fields:
@@ -90,13 +93,13 @@ class Query:
         return Score(weight * (_PHRASE_BONUS if whole else 1), missing)
 
     def fit(self, text: str) -> int:
-        """How many of the words are in `text`, and one more for the whole phrase."""
+        """Count the words that are in `text`, and one more for the whole phrase."""
         text = fold(text)
         return sum(bool(pattern.search(text)) for pattern in self._patterns.values()) + (self._phrase in text)
 
     def excerpt(self, line: str, chars: int) -> str:
-        """The part of a long line in which the first word is found."""
+        """Return the part of a long line in which the first word is found."""
         text = fold(line)
         at = min((match.start() for pattern in self._patterns.values() if (match := pattern.search(text))), default=0)
         start = max(min(at - chars // 4, len(line) - chars), 0)
-        return "…" * bool(start) + line[start : start + chars] + "…" * (start + chars < len(line))
+        return excerpt(line, start, chars)

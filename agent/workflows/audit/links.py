@@ -1,4 +1,4 @@
-"""The links in a generated block that lead nowhere."""
+"""Finds the links in a generated block whose targets do not exist."""
 
 import os
 import re
@@ -21,7 +21,7 @@ def _is_dead(match: re.Match[str], page: Path) -> bool:
 
 
 def dead_links(body: str, page: Path) -> Iterator[tuple[int, str]]:
-    """Each with its line in `body`, from 0."""
+    """Yield each dead link's line in `body`, from 0, and its target."""
     for match in _TOKEN.finditer(body):
         if _is_dead(match, page):
             yield body.count("\n", 0, match.start()), unquote(match["target"])

@@ -1,4 +1,4 @@
-"""How a block in a file departs from what its runs would give today."""
+"""Finds where a block in a file differs from what its runs would give today."""
 
 import re
 from collections import Counter
@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from difflib import SequenceMatcher
 from itertools import zip_longest
 
-from agent.notes.sheets import STAMP
+from agent.notes.blocks import STAMP
+from agent.notes.markdown import excerpt
 
 _MASK = re.compile(r"(?:\\?\*){3}")
 _FIGURE = re.compile(r"(?<![\w.])-?\d[\d,]*(?:\.\d+)?(?:e[-+]?\d+)?(?:[x%]| (?:[mµn]?s|[KMG]iB)\b)?(?!\w)")
@@ -14,19 +15,19 @@ QUOTED_CHARS = 70
 
 
 def _lines(body: str) -> dict[int, str]:
-    """Blank lines and runs of spaces are left out: editors change them, and they say nothing."""
+    """Return the lines by number, without blank lines and repeated spaces, which editors may change."""
     lines = (" ".join(line.split()) for line in STAMP.sub("", body).split("\n"))
     return {number: line for number, line in enumerate(lines) if line}
 
 
 def _is_masked(found: str, due: str) -> bool:
-    """A secret was hidden when the block was written, though this shell may not know it."""
+    """Whether the lines differ only in a secret that was masked then, and that this shell does not know."""
     parts = _MASK.split(found)
     return 1 < len(parts) < 6 and re.fullmatch(r"\S+".join(map(re.escape, parts)), due) is not None
 
 
-def departures(body: str, expected: str) -> Iterator[tuple[int, str | None, str | None]]:
-    """Each as its line in `body`, from 0, what it says, and what it should. None is no line."""
+def differing_lines(body: str, expected: str) -> Iterator[tuple[int, str | None, str | None]]:
+    """Yield each wrong line's number from 0, its text, and the right text. None stands for an absent line."""
     numbered, due = _lines(body), list(_lines(expected).values())
     numbers, found = [*numbered, body.count("\n")], list(numbered.values())
     if found == due:
@@ -43,7 +44,7 @@ def _figures(text: str) -> list[str]:
 
 
 def unknown_figures(body: str, renderings: list[str]) -> Iterator[tuple[int, str]]:
-    """For a block from other templates, whose wording cannot be compared: its figures that no rendering has."""
+    """Yield the figures that no rendering has. This checks a block from other templates, whose wording differs."""
     left: Counter[str] = Counter()
     for rendering in renderings:
         left |= Counter(_figures(rendering))
@@ -59,8 +60,10 @@ def described(found: str | None, due: str | None) -> str:
     start = max(alike - QUOTED_CHARS // 2, 0)
 
     def quoted(line: str) -> str:
-        return f"“{'…' * bool(start)}{line[start : start + QUOTED_CHARS]}{'…' * (len(line) > start + QUOTED_CHARS)}”"
+        return f"“{excerpt(line, start, QUOTED_CHARS)}”"
 
     if found and due:
-        return f"It says {quoted(found)}, but the runs give {quoted(due)}."
-    return f"No run gives {quoted(found)}." if found else f"It lacks {quoted(due or '')}."
+        return f"This line says {quoted(found)}, but the stored runs give {quoted(due)}."
+    return (
+        f"This line comes from no stored run: {quoted(found)}." if found else f"A line is missing: {quoted(due or '')}."
+    )

@@ -1,4 +1,4 @@
-"""Finds the secrets that earlier runs stored, and takes them out. A script's own files and the user's words stay."""
+"""Finds the secrets that earlier runs stored, and removes them. It changes no output file or user's text."""
 
 import hashlib
 import json
@@ -12,7 +12,7 @@ from agent.core import placeholders
 from agent.core.errors import UsageError
 from agent.core.files import ignore_in_git, list_files, locked, write_atomically
 from agent.core.run import Run
-from agent.core.secrets import known_secrets, masked, printed_forms
+from agent.core.secrets import MAX_SEARCHED_BYTES, as_printed, find, known_secrets, masked, printed_forms
 from agent.core.store import RunStore
 from agent.core.text import END_NAME
 from agent.core.workspace import Workspace
@@ -20,39 +20,36 @@ from agent.notes import markdown
 from agent.notes.blocks import read_block, write_block
 from agent.notes.index import index_path
 from agent.worker import secrets
-from agent.worker.outputs import MAX_SEARCHED_BYTES
-from agent.workflows.audit.inspection import beside_the_runs
+from agent.workflows.audit.inspection import notebook_files
 
 BLOCK_BYTES, OVERLAP_BYTES = 4 * 2**20, 2**14
 _TEXTS = {"reason", "why", "advice", "warnings", "conclusions", "gates", "skipped", "findings"}
 
 
-def scrub(workspace: Workspace, write: bool) -> list[Path]:
-    """The files that hold a secret; with `write`, that held one."""
-    store, found = RunStore(workspace), list[Path]()
+def scrub(store: RunStore, write: bool) -> list[Path]:
+    """Return the files that contain a secret. With `write`, also remove the secrets."""
+    workspace, found = store.workspace, list[Path]()
     runs = [(run, _in_options(run)) for run in store.newest_first()]
     # A value that could be a word or a figure is looked for only in its own run's files: a rewrite cannot be undone.
-    shared = [
-        value for value in {*known_secrets(workspace), *(v for _, own in runs for v in own)} if _is_unmistakable(value)
-    ]
+    candidates = set(known_secrets(workspace)).union(*(values for _, values in runs))
+    shared = list(filter(_is_unmistakable, candidates))
     # The runs go last: until they are rewritten, a repeat of this can still learn the values from them.
     with locked(workspace.notebook) if write and runs else nullcontext():
         pages = dict.fromkeys(_pages(workspace), shared)
         for run, values in runs:
-            for path in (store.folder(run.id) / "note.md", workspace.root / (run.note or "")) if values else ():
-                pages |= {path: [*pages[path], *printed_forms(values)]} if path in pages else {}
+            for path in (store.folder(run.id) / "note.md", workspace.root / (run.note or "")):
+                if values and path in pages:
+                    pages[path] = pages[path] + printed_forms(values)
         found += [path for path, known in pages.items() if _scrub_block(path, known, write)]
         found += [path for path in _records(workspace) if _scrub_record(path, shared, write)]
     for run, values in runs:
         folder, known = store.folder(run.id), shared + printed_forms(values)
         streams = dict.fromkeys(("log.txt", END_NAME, "job.sh"), known) | {"records.jsonl": shared}
-        found += [
-            folder / name for name, its in streams.items() if _star(folder / name, secrets.as_printed(its), write)
-        ]
+        found += [folder / name for name, its in streams.items() if _scrub_log(folder / name, as_printed(its), write)]
         if _scrubbed(run, known) != run:
             found.append(folder / "run.json")
             if write:
-                store.update(run.id, partial(_rewrite, folder=folder, known=known, values=values))
+                RunStore(workspace).update(run.id, partial(_rewrite, folder=folder, known=known, values=values))
     return found
 
 
@@ -89,18 +86,18 @@ def _rewrite(run: Run, folder: Path, known: list[str], values: list[str]) -> Non
         run.source.sha256 = hashlib.sha256(source).hexdigest()
     if run.fetched:
         small = [file for file in list_files(folder / "files") if file[1].stat().st_size <= MAX_SEARCHED_BYTES]
-        names = [name for name, path in small if secrets.holds(path.read_bytes(), secrets.as_printed(values))]
+        names = [name for name, path in small if secrets.holds(path.read_bytes(), as_printed(values))]
         run.placement.secret_files = sorted({*names, *(run.placement.secret_files or ())})
         ignore_in_git(folder, [f"files/{name}" for name in names])
 
 
 def _pages(workspace: Workspace) -> list[Path]:
-    return [workspace.memory, *workspace.runs.glob("*/note.md"), *beside_the_runs(workspace, "*.md")]
+    return [workspace.memory, *workspace.runs.glob("*/note.md"), *notebook_files(workspace, "*.md")]
 
 
 def _records(workspace: Workspace) -> list[Path]:
-    """Ours alone: the user may keep files in the notebook too."""
-    ours = [path for path in beside_the_runs(workspace, "*.json") if b'"format"' in path.read_bytes()]
+    """Return the records that we wrote. The user may keep other files in the notebook."""
+    ours = [path for path in notebook_files(workspace, "*.json") if b'"format"' in path.read_bytes()]
     return [*ours, index_path(RunStore(workspace)), *workspace.notebook.glob("replaced/*.txt")]
 
 
@@ -129,13 +126,13 @@ def _scrub_record(path: Path, known: list[str], write: bool) -> bool:
     return False
 
 
-def _star(path: Path, known: list[bytes], write: bool) -> bool:
-    """In place and a star for each byte, since a log's offsets are the host's."""
+def _scrub_log(path: Path, known: list[bytes], write: bool) -> bool:
+    """Overwrite each byte of a secret with a star, so that offsets still match the host's copy of the log."""
     found = False
     with suppress(FileNotFoundError), path.open("r+b" if write else "rb") as file:
         for offset in range(0, path.stat().st_size, BLOCK_BYTES):
             file.seek(offset)
-            spans = secrets.find(file.read(BLOCK_BYTES + OVERLAP_BYTES), known)
+            spans = find(file.read(BLOCK_BYTES + OVERLAP_BYTES), known)
             found |= bool(spans)
             for start, end, _ in spans if write else ():
                 if start < BLOCK_BYTES:

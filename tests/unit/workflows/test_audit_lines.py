@@ -1,0 +1,26 @@
+"""How `audit` reads the links and lines of a generated block."""
+
+import re
+from pathlib import Path
+
+from hypothesis import given
+from hypothesis import strategies as st
+from markdown_it import MarkdownIt
+
+from agent.notes.markdown import block, code, escape
+from agent.workflows.audit.links import dead_links
+from agent.workflows.audit.mismatch import differing_lines
+
+
+@given(st.text("a1 []()!`\\\n<|", max_size=25))
+def test_only_real_links_are_checked(text):
+    body = f"{escape(text)} {code(text)} [{escape(text)}](real.md)\n\n{block(text + '[a](b)')}\n\n![a](last.png)"
+
+    found = [target for _, target in dead_links(body, Path("/nonexistent/note.md"))]
+
+    assert found == re.findall('(?:href|src)="(.*?)"', MarkdownIt().render(body))
+
+
+def test_a_secret_that_was_masked_is_no_mismatch_but_a_figure_beside_it_is():
+    assert list(differing_lines(r"key\_\*\*\* 5", r"key\_hunter22 5")) == []
+    assert list(differing_lines(r"key\_\*\*\* 6", r"key\_hunter22 5"))
