@@ -74,9 +74,6 @@ class Part:
         masks = set(map(int, self.values("throttle", start_s, end_s)))
         return [reason for bit, reason in THROTTLE_REASONS.items() if any(mask & bit for mask in masks)]
 
-    def faults(self) -> list[tuple[str, str]]:
-        return [(reason.en, reason.zh) for reason in self.throttle_reasons()]
-
 
 class Node(Part):
     def __init__(self, start: dict[str, Any]) -> None:
