@@ -298,7 +298,7 @@ class Run(Stored):
     def findings_digest(self) -> str:
         # The mark counts only where it is set, so that the seals of runs that were stored without the field hold.
         figures = sorted(
-            [f.key, f.basis, f.unit, repr((f.value, f.low, f.high, f.n)), *["host_bound"] * f.host_bound]
+            [f.key, f.basis, f.unit, repr((f.value, f.low, f.high, f.n)), *(["host_bound"] if f.host_bound else [])]
             for f in self.findings
         )
         return hashlib.sha256(json.dumps(figures).encode()).hexdigest()[:16]

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from agent.core.errors import HostError
 from agent.core.replies import Survey
 from agent.core.run import Run
-from agent.runs import check
 from agent.runs.context import Context
 from agent.workflows.studies.study import Trial
 
@@ -47,7 +46,7 @@ class Placement:
     async def survey(self, host: str) -> Survey | None:
         profile = self._context.profile(host)
         try:
-            return await self._context.on_host(profile, lambda channel: check.survey(channel, profile))
+            return await self._context.on_host(profile, lambda client: client.survey())
         except HostError as error:
             self.give_up(host, error)
             return None

@@ -15,8 +15,8 @@ from agent.core.catalog import SUFFIXES
 from agent.core.errors import LabError, UsageError
 from agent.core.files import file_digest, list_files, locked
 from agent.core.run import Run, State
+from agent.core.slurm import Slurm
 from agent.core.store import RunStore, new_id, read_stored
-from agent.hosts.slurm import Slurm
 from agent.runs import check
 from agent.runs.context import Context
 from agent.runs.prepare import Prepared, prepare
@@ -129,7 +129,7 @@ class _CompareStudy(Study):
         number, side = map(int, trial.key.split("/"))
         first = self._sides[side]
         request = Slurm.model_validate(first.run.slurm) if first.run.slurm else None
-        survey = await context.on_host(first.profile, lambda channel: check.survey(channel, first.profile, request))
+        survey = await context.on_host(first.profile, lambda client: client.survey(request))
         check.require_usable(survey, host, first.run.allow_busy, first.run.gpus)
         prepared = with_seed(replace(first, survey=survey), ((first.run.seed or 0) + number) % 2**32)
         run = prepared.run

@@ -1,20 +1,17 @@
 """What a sweep's runs add up to: the finding that ranks them, the best point, and the scaling over GPUs."""
 
-import re
 from dataclasses import dataclass
 from itertools import pairwise
 
 from agent.core.errors import UsageError, suggest
 from agent.core.run import Finding, Run
-from agent.results.directions import Direction, direction, implied_by
+from agent.results.directions import Direction, direction, implied_by, is_speed
 from agent.workflows.studies.sweep.grid import Point
 
 Done = list[tuple[Point, Run]]  # The points that succeeded.
 
 KNEE = 0.5  # Past the knee, an added GPU brings less than this share of what one brought at the start.
 _DIRECTIONS: dict[str, Direction] = {"max": "higher", "higher": "higher", "min": "lower", "lower": "lower"}
-_NOT_A_SPEED = r"(^|[\W_])(loss|error|acc|accuracy|perplexity|ppl|speedup)$|(准确率|损失)$"
-_SPEED_UNITS = r"|[mu]?s(/.+)?|.+/s|TFLOPS"
 
 
 @dataclass(frozen=True)
@@ -119,7 +116,7 @@ def speed(done: Done, chosen: Objective | None) -> Objective | None:
     """The finding that scaling is judged by, which must be a time or a rate: a loss does not halve on two GPUs."""
     for finding in sorted(findings(done), key=lambda one: not (chosen and one.key == chosen.key)):
         better = chosen.better if chosen and finding.key == chosen.key else direction(finding)
-        if better and re.fullmatch(_SPEED_UNITS, finding.unit) and not re.search(_NOT_A_SPEED, finding.key.lower()):
+        if better and is_speed(finding):
             return Objective(finding.key, better)
     return None
 
