@@ -156,7 +156,7 @@ class Lab:
         if type(stored["value"]) not in (int, float):
             raise TypeError(f"Finding {key} must be a number, not {value!r}.")
         self._keys.add(key)
-        direction = unit_of(key)[1] if better == "auto" else better
+        direction = unit_of(key, stored["unit"] == "s")[1] if better == "auto" else better
         self._recorder.write("finding", key=key, basis=basis, better=direction, en=en, zh=zh, **stored)
         print(f"{key} = {show(stored)} ({basis})")
 

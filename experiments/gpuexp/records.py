@@ -31,9 +31,10 @@ def cell(key: str, value: Any, unit: str | None = None, timings: Iterable[Measur
 
 
 def _figure(key: str, value: Any, unit: str | None) -> dict[str, Any]:
-    unit = unit_of(key)[0] if unit is None else unit
+    is_time = isinstance(value.median if isinstance(value, Measure) else value, Seconds)
+    unit = unit_of(key, is_time)[0] if unit is None else unit
     factor = 1.0
-    if isinstance(value.median if isinstance(value, Measure) else value, Seconds):
+    if is_time:
         unit = unit or "s"
         if unit.partition("/")[0] not in PER_SECOND:
             raise ValueError(f"{key} is in {unit}, but its value is a time.")

@@ -37,3 +37,11 @@ def test_a_name_tells_a_timing_from_a_score(key, timed, speed):
     finding = Finding(key=key, value=1, basis="reported")
 
     assert (sounds_timed(finding), is_speed(finding)) == (timed, speed)
+
+
+def test_the_kit_stores_a_rate_as_a_rate_and_a_timing_as_a_time():
+    from gpuexp.measure import Seconds
+    from gpuexp.records import cell
+
+    assert cell("tokens_s", 1200.0)["unit"] == "tokens/s"
+    assert cell("tokens_s", Seconds(2.0))["unit"] == "s"
