@@ -5,6 +5,7 @@ import copy
 import functools
 import os
 from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
@@ -309,7 +310,7 @@ class Service:
         progress: Progress | None = None,
     ) -> Json:
         """Report what a host has, and which of a script's imports it lacks. An error's `context` is the report."""
-        return await hosts.check_host(self._context(progress), host, script, _spec(None, {"root": root}))
+        return (await hosts.check_host(self._context(progress), host, script, _spec(None, {"root": root}))).as_json()
 
     @_operation
     async def look(self, host: str) -> Json:
@@ -319,7 +320,7 @@ class Service:
     @_operation
     async def push(self, experiment: Program, host: str | None = None) -> Json:
         """Send a script and its files ahead of a run, without starting it."""
-        return await hosts.push_script(self._context(), experiment, host)
+        return asdict(await hosts.push_script(self._context(), experiment, host))
 
     @_operation
     async def push_data(
@@ -336,9 +337,9 @@ class Service:
     @_operation
     async def exec(self, command: str | None, host: str | None = None, *, console: Console | None = None) -> Json:
         """Run bash on a host, outside any run. Return its `exit_code`, and the ends of `stdout` and `stderr`."""
-        return await execute(self._pool, self._context().profile(host), command, console or Console())
+        return asdict(await execute(self._pool, self._context().profile(host), command, console or Console()))
 
     @_operation
     async def clean(self, host: str | None = None, *, data: str | None = None) -> Json:
         """Remove from a host the runs that are fully downloaded, or one data set."""
-        return await hosts.clean(self._context(), host, data)
+        return asdict(await hosts.clean(self._context(), host, data))

@@ -6,7 +6,7 @@ import shlex
 import unicodedata
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import (
     Field,
@@ -22,8 +22,8 @@ from agent.core.engine import engine_name
 from agent.core.errors import UsageError, suggest
 from agent.core.files import locked, write_atomically
 from agent.core.settings import Strict, edit_toml, load_settings, read_toml, validate
+from agent.core.slurm import Slurm
 from agent.core.workspace import Workspace
-from agent.hosts.slurm import Slurm
 
 Variable = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
 _DESTINATION = re.compile(
@@ -215,27 +215,6 @@ def parse_profile(name: str, values: dict[str, Any]) -> Profile:
     return validate(Profile, {**values, "name": name}, "profile", where)
 
 
-def password_variables(workspace: Workspace) -> set[str]:
-    """The variables that hold any host's password, even in a profile that has other faults."""
-    variables = set()
-    for path in workspace.hosts.glob("*.toml"):
-        with suppress(UsageError, OSError):
-            values = {key.lower(): str(value) for key, value in read_toml(path).items()}
-            variables.add(unicodedata.normalize("NFKC", values.get("password_env", "")).strip(" $"))
-            variables.update(re.findall(_READS_A_PASSWORD, values.get("password_command", "")))
-    return variables
-
-
-def secret_variables(workspace: Workspace) -> set[str]:
-    """The variables that any profile forwards as secrets, even one that has other faults."""
-    variables = set[str]()
-    for path in workspace.hosts.glob("*.toml"):
-        with suppress(UsageError, OSError):
-            names = read_toml(path).get("secret_env", [])
-            variables.update(map(str, names if isinstance(names, list) else [names]))
-    return variables
-
-
 def describe_hosts(workspace: Workspace) -> list[dict[str, Any]]:
     """What `host list` prints. A profile that cannot be read is listed with its `error`."""
     default, entries = load_settings(workspace).host, []
@@ -257,15 +236,38 @@ def set_default_host(workspace: Workspace, name: str) -> None:
         write_atomically(workspace.settings_file, edit_toml(workspace.settings_file, {"host": name}))
 
 
-def credential_files(workspace: Workspace) -> set[Path]:
-    """The files that any profile names as its key, or in its `password_command`."""
-    words = []
+class DeclaredSecrets(NamedTuple):
+    """Where the profiles say that secrets are."""
+
+    password_variables: set[str]
+    forwarded_variables: set[str]
+    env_tables: list[dict[str, str]]
+    file_names: list[str]  # Each `key`, and the words of each `password_command`.
+
+
+def declared_secrets(workspace: Workspace) -> DeclaredSecrets:
+    """Scan every profile as plain TOML, so that one with other faults still has its secrets protected."""
+    found = DeclaredSecrets(set(), set(), [], [])
     for path in workspace.hosts.glob("*.toml"):
-        with suppress(UsageError, OSError, ValueError):
-            values = read_toml(path)
-            words += [
-                str(_as_meant("key", values.get("key", ""))),
-                *shlex.split(str(values.get("password_command", ""))),
-            ]
-    paths = (workspace.root / os.path.expanduser(word.lstrip("<")) for word in words)
+        try:
+            values = {key.lower(): value for key, value in read_toml(path).items()}
+        except (UsageError, OSError):
+            continue
+        command, forwarded = str(values.get("password_command", "")), values.get("secret_env", [])
+        found.password_variables.add(unicodedata.normalize("NFKC", str(values.get("password_env", ""))).strip(" $"))
+        found.password_variables.update(re.findall(_READS_A_PASSWORD, command))
+        found.forwarded_variables.update(map(str, forwarded if isinstance(forwarded, list) else [forwarded]))
+        if isinstance(env := values.get("env"), dict):
+            found.env_tables.append({name: str(value) for name, value in env.items()})
+        with suppress(ValueError):
+            found.file_names.append(str(_as_meant("key", values.get("key", ""))))
+        with suppress(ValueError):
+            found.file_names.extend(shlex.split(command))
+    return found
+
+
+def credential_files(workspace: Workspace) -> set[Path]:
+    """Return the files that any profile names as its key, or in its `password_command`."""
+    names = declared_secrets(workspace).file_names
+    paths = (workspace.root / os.path.expanduser(name.lstrip("<")) for name in names)
     return {path.resolve() for path in paths if os.path.isfile(path)}

@@ -21,7 +21,9 @@ from agent.worker.folder import MAX_LISTED as MAX_LISTED
 from agent.worker.folder import NOT_A_FILE as NOT_A_FILE
 from agent.worker.folder import OWN as OWN
 from agent.worker.folder import STARTING as STARTING
+from agent.worker.folder import STREAMS as STREAMS
 from agent.worker.folder import UNSURE as UNSURE
+from agent.worker.folder import streams as streams
 
 DeviceKind = Literal["cuda", "mps", "cpu"]
 T = TypeVar("T")
@@ -58,20 +60,21 @@ class Reply(BaseModel):
         try:
             return cls.model_validate(well_formed(value, cls.most_items), strict=True)
         except ValidationError as error:
-            raise nonsense(host, f"a malformed {cls.__name__}") from error
+            raise ProtocolError(host, f"a malformed {cls.__name__}") from error
 
 
-def nonsense(host: str, what: str) -> HostError:
-    return HostError("protocol", f"Host {host} sent {what}.", "Check that the profile points at your own box.")
+class ProtocolError(HostError):
+    def __init__(self, host: str, what: str) -> None:
+        super().__init__("protocol", f"Host {host} sent {what}.", "Check that the profile points at your own machine.")
 
 
-class Problem(Reply):
+class HostProblem(Reply):
     kind: str
     message: str
     hint: str
 
 
-class Process(Reply):
+class GpuProcess(Reply):
     pid: int | None
     name: str | None
     memory_used_mib: int | float | None
@@ -91,7 +94,7 @@ class Gpu(Reply):
     temperature_c: int | float | None
     power_w: int | float | None
     mig: bool | None
-    processes: Many[Process]
+    processes: Many[GpuProcess]
 
 
 class GpuType(Reply):
@@ -118,7 +121,7 @@ class Cluster(Reply):
     jobs: Many[Job] = []
 
 
-class Listing(Reply):
+class RunIds(Reply):
     most_items = None
     ids: Many[Annotated[str, Field(pattern=r"^[^/\x00.][^/\x00]*$")]]
 
@@ -169,7 +172,7 @@ class Names(Reply):
 
 class Survey(Reply):
     state: Literal["free", "held", "busy", "absent", "broken"]
-    problem: Problem | None
+    problem: HostProblem | None
     device: DeviceKind
     gpus: Many[Gpu]
     cluster: Cluster | None

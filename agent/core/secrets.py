@@ -3,15 +3,12 @@
 import os
 import re
 from collections.abc import Iterable
-from contextlib import suppress
 from typing import Any
 
 from agent.core.errors import UsageError
 from agent.core.placeholders import held
-from agent.core.profile import Profile, password_variables, secret_variables
-from agent.core.settings import read_toml
+from agent.core.profile import Profile, declared_secrets
 from agent.core.workspace import Workspace
-from agent.hosts.transports.passwords import learnt
 from agent.worker import secrets
 from agent.worker.files.outputs import MAX_SEARCHED_BYTES as MAX_SEARCHED_BYTES
 from agent.worker.secrets import as_printed as as_printed
@@ -20,17 +17,18 @@ from agent.worker.secrets import hide as hide
 
 # Wider than `secrets.is_secret`, since a model's code loses little by lacking a variable.
 _HIDDEN_NAME = r"(?i)(^|_)(TOKEN|SECRET|PASS|KEY|APIKEY|CREDENTIALS?|AUTH|PAT)($|_)|PASSW(OR)?D|_PWD?$|SSHPASS"
+# The passwords that this process got from a command or a prompt. They are masked like those in variables.
+learnt: set[str] = set()
 
 
 def known_secrets(workspace: Workspace) -> list[str]:
-    """From the shell, the profiles, logins and this process's options, in the forms that get printed."""
-    found = secrets.in_variables(os.environ)
-    for path in workspace.hosts.glob("*.toml"):
-        with suppress(UsageError, OSError, AttributeError):
-            found |= secrets.in_variables({name: str(value) for name, value in read_toml(path).get("env", {}).items()})
+    """Return the secrets in the shell, the profiles, logins and this process's options, as they get printed."""
+    declared = declared_secrets(workspace)
+    guessed = {*held.values(), *secrets.in_variables(os.environ)}
+    guessed.update(*map(secrets.in_variables, declared.env_tables))
     # The host has masked the short ones where a script had them. Here they would hide words of unrelated runs.
-    found = {value for value in (*found, *held.values()) if len(value) >= secrets.DISTINCT}
-    return printed_forms([*found, *_values(secret_variables(workspace)), *_passwords(workspace)])
+    distinct = [value for value in guessed if len(value) >= secrets.DISTINCT]
+    return printed_forms([*distinct, *_values(declared.forwarded_variables | declared.password_variables), *learnt])
 
 
 def printed_forms(values: Iterable[str]) -> list[str]:
@@ -41,19 +39,22 @@ def _values(names: set[str]) -> list[str]:
     return [os.environ.get(name, "") for name in names]
 
 
-def _passwords(workspace: Workspace) -> list[str]:
-    """After a login, those from a command or a prompt are among them."""
-    return [*_values(password_variables(workspace)), *learnt]
-
-
 def printed_passwords(workspace: Workspace) -> list[str]:
-    """The hosts' passwords, which no host is told and so cannot mask."""
-    return printed_forms(_passwords(workspace))
+    """Return the hosts' passwords, which no host is told and so cannot mask."""
+    return printed_forms([*_values(declared_secrets(workspace).password_variables), *learnt])
+
+
+def without_passwords(workspace: Workspace) -> dict[str, str]:
+    """Return this process's environment, less the passwords' variables and their copies, such as SSHPASS."""
+    names = declared_secrets(workspace).password_variables
+    passwords = {word.strip() for word in (*learnt, *_values(names)) if len(word) >= secrets.DISTINCT}
+    return {name: value for name, value in os.environ.items() if name not in names and value.strip() not in passwords}
 
 
 def hidden_from_a_model(workspace: Workspace) -> str:
-    """A pattern for the names of the variables that a model's own code runs without."""
-    return "|".join([_HIDDEN_NAME, *(f"^{re.escape(name)}$" for name in secret_variables(workspace))])
+    """Return a pattern for the names of the variables that a model's own code runs without."""
+    names = declared_secrets(workspace).forwarded_variables
+    return "|".join([_HIDDEN_NAME, *(f"^{re.escape(name)}$" for name in names)])
 
 
 def forwarded(profile: Profile, names: list[str]) -> dict[str, str]:

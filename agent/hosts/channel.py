@@ -19,8 +19,6 @@ OnEvent = Callable[[dict[str, Any], bytes], None]
 class Channel:
     def __init__(self, pipe: Pipe, host: str) -> None:
         self.host = host
-        self.facts: dict[str, str] = {}  # What the transport knows of the host, for a run's record.
-        self.lacking: set[str] = set()  # Digests of files that the host lacked when it was last asked.
         self._pipe = pipe
         self._numbers = itertools.count()
         self._calls: dict[int, tuple[asyncio.Future[Any], OnEvent | None]] = {}

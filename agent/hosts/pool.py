@@ -13,6 +13,7 @@ from agent.core.profile import Profile
 from agent.core.workspace import Workspace
 from agent.hosts.bootstrap import start_worker
 from agent.hosts.channel import Channel
+from agent.hosts.client import HostClient
 from agent.hosts.transports.base import Ask, Transport
 from agent.hosts.transports.local import Local
 from agent.hosts.transports.ssh_errors import TurnedAway
@@ -28,13 +29,13 @@ class Pool:
         self.workspace, self.ask = workspace, ask
         self.typed: dict[str, str] = {}
         self._refused: dict[tuple[str, str | None], str] = {}
-        self._open: dict[str, tuple[Transport, Channel]] = {}
+        self._open: dict[str, tuple[Transport, Channel, HostClient]] = {}
         self._opening: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     async def use(
         self,
         profile: Profile,
-        action: Callable[[Channel], Awaitable[T]],
+        action: Callable[[HostClient], Awaitable[T]],
         patience_s: float = 0,
         notice: Callable[[str], None] = lambda _: None,
     ) -> T:
@@ -60,7 +61,7 @@ class Pool:
                     raise
             await asyncio.sleep(pause_s)
 
-    async def _channel(self, profile: Profile, notice: Callable[[str], None], again: bool) -> Channel:
+    async def _channel(self, profile: Profile, notice: Callable[[str], None], again: bool) -> HostClient:
         # An edited profile gets a new connection, and calls on the old one go on undisturbed.
         key = repr(profile) + profile.endpoint
         async with self._opening[key]:
@@ -74,9 +75,9 @@ class Pool:
                 except BaseException:
                     await transport.close()
                     raise
-                self._open[key], channel.facts = (transport, channel), facts
+                self._open[key] = transport, channel, HostClient(channel, profile, facts)
                 channel.send("configure", env=profile.env)
-            return self._open[key][1]
+            return self._open[key][2]
 
     async def _connect(
         self, profile: Profile, notice: Callable[[str], None], ask: Ask | None
@@ -103,7 +104,7 @@ class Pool:
             raise
 
     async def _close(self, key: str) -> None:
-        transport, channel = self._open.pop(key)
+        transport, channel, _ = self._open.pop(key)
         # The transport first: closing a session on its own would cost a round trip.
         await transport.close()
         await channel.close()

@@ -2,14 +2,14 @@
 
 import asyncio
 import os
+from dataclasses import dataclass
 from typing import Any
 
 from agent.core.profile import Profile
-from agent.core.replies import nonsense
 from agent.core.secrets import forwarded
 from agent.core.text import decode
 from agent.hosts.bootstrap import definitions_for, setup_of
-from agent.hosts.channel import Channel
+from agent.hosts.client import HostClient
 from agent.hosts.pool import Pool
 
 KEPT_BYTES = 2**20
@@ -18,7 +18,7 @@ _SHELL = """exec bash --rcfile <(printf '[ -f ~/.bashrc ] && . ~/.bashrc\\n%s\\n
 
 
 class Console:
-    """The near end of a command. This one gives no input and keeps the end of the output."""
+    """The local end of a command. This base class gives no input, and keeps the end of the output."""
 
     size: tuple[int, int] | None = None  # Columns and lines, for a command that is to have a terminal.
 
@@ -28,7 +28,7 @@ class Console:
         self.resized = asyncio.Event()
 
     def begin(self) -> None:
-        """The command has started, so no more is asked for the login."""
+        """Called when the command has started, after any prompts of the login."""
 
     async def read(self) -> bytes:
         return b""
@@ -39,52 +39,58 @@ class Console:
         del self.kept[stream][:-KEPT_BYTES]
 
 
-async def execute(pool: Pool, profile: Profile, command: str | None, console: Console) -> dict[str, Any]:
-    """With no command, a shell."""
+@dataclass
+class Executed:
+    host: str
+    exit_code: int
+    stdout: str
+    stderr: str
+    truncated: bool
+
+
+async def execute(pool: Pool, profile: Profile, command: str | None, console: Console) -> Executed:
+    """Run a command, or with none a shell."""
     if command is not None:
         argv = ["bash", "-c", f"{definitions_for(command)}\n{command}".lstrip()]
+    elif console.size:
+        argv = ["bash", "-c", _SHELL, "bash", setup_of(profile)]
     else:
-        argv = ["bash", "-c", _SHELL, "bash", setup_of(profile)] if console.size else ["bash", "-s"]
-    terminal = console.size and {"size": console.size, "term": os.environ.get("TERM", "xterm")}
-    # Looking around must be possible before the secrets are at hand.
+        argv = ["bash", "-s"]
+    # Unlike a run, a command may start while some secrets are not set.
     secrets = forwarded(profile, [name for name in profile.secret_env if os.environ.get(name)])
 
-    async def reach(channel: Channel) -> Channel:
-        await channel.call("configure", env={})
-        return channel
+    async def reach(client: HostClient) -> HostClient:
+        await client.ping()
+        return client
 
     # Only the connecting is repeated: a command may not be safe to run twice.
-    channel, tasks = await pool.use(profile, reach), list[asyncio.Task[None]]()
+    client = await pool.use(profile, reach)
+    tasks: list[asyncio.Task[None]] = []
 
     def on_event(event: dict[str, Any], body: bytes) -> None:
         if event["event"] in console.kept:
             console.write(event["event"], body)
         elif not tasks:
             console.begin()
-            tasks.extend(asyncio.create_task(relay(channel, event.get("pid"), console)) for relay in (_feed, _resize))
+            tasks.extend(asyncio.create_task(relay(client, event.get("pid"), console)) for relay in (_feed, _resize))
 
     try:
-        arguments: dict[str, Any] = {"workdir": profile.workdir, "argv": argv, "secrets": secrets, "terminal": terminal}
-        code = await channel.send("exec", on_event=on_event, **arguments)
+        code = await client.execute(argv, secrets, console.size, on_event)
     finally:
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
-    if type(code) is not int:
-        raise nonsense(profile.name, "a malformed exit status")
-    printed = {stream: decode(bytes(data)) for stream, data in console.kept.items()}
-    return {"host": profile.name, "exit_code": code, **printed, "truncated": console.truncated}
+    stdout, stderr = (decode(bytes(console.kept[stream])) for stream in ("stdout", "stderr"))
+    return Executed(profile.name, code, stdout, stderr, console.truncated)
 
 
-async def _feed(channel: Channel, pid: object, console: Console) -> None:
-    while True:
-        data = await console.read()
-        await channel.send("exec_feed", data, pid=pid)
-        if not data:
-            return
+async def _feed(client: HostClient, pid: object, console: Console) -> None:
+    while data := await console.read():
+        await client.feed(pid, data)
+    await client.feed(pid, b"")
 
 
-async def _resize(channel: Channel, pid: object, console: Console) -> None:
+async def _resize(client: HostClient, pid: object, console: Console) -> None:
     while await console.resized.wait():
         console.resized.clear()
-        await channel.send("exec_resize", pid=pid, size=console.size)
+        await client.resize(pid, console.size)

@@ -1,36 +1,16 @@
-"""A profile's [slurm] table, and the job script that it becomes."""
+"""Turns a Slurm request into one that the cluster can meet, and into a job script."""
 
 import hashlib
 import re
 import shlex
-import unicodedata
-from datetime import time
-from typing import TYPE_CHECKING, Annotated, Any
-
-from pydantic import BeforeValidator, Field, field_validator
 
 from agent.core import sbatch
 from agent.core.errors import UsageError, suggest
-from agent.core.settings import Strict
+from agent.core.replies import Cluster
+from agent.core.slurm import Slurm
 from agent.worker.folder import OWN, SIGNALS
+from agent.worker.protocol import JobOrder
 
-if TYPE_CHECKING:
-    from agent.core.replies import Cluster
-
-# These go into #SBATCH lines, which have no quoting to speak of.
-Word = Annotated[str, Field(pattern=r"^[\w][\w.,:+/@-]*$", max_length=200)]
-
-
-def _as_text(value: Any) -> Any:
-    """Without quotes, TOML reads 4096 as a number and 01:00:00 as a time of day."""
-    if type(value) not in (int, str, time):
-        return value
-    return re.sub(r" (?=[A-Za-z])", "", unicodedata.normalize("NFKC", str(value)).strip())
-
-
-_AS_TEXT = BeforeValidator(_as_text)
-Memory = Annotated[str, Field(pattern=r"^[0-9]{1,12}([KMGTkmgt][Bb]?)?$"), _AS_TEXT]
-Duration = Annotated[str, Field(pattern=r"^([0-9]{1,9}-)?[0-9]{1,9}(:[0-9]{1,9}){0,2}$"), _AS_TEXT]
 CPUS_PER_GPU = 8
 _SHARING = r"--(exclusive|oversubscribe|gpus|gres)|-[sG]"  # Flags that say how a node or its GPUs are shared.
 
@@ -45,39 +25,7 @@ while caught=; wait $! && code=0 || code=$?; [ -n "$caught" ]; do :; done
 [ $code = 0 ] || fail srun"""
 
 
-class Slurm(Strict):
-    cluster: Word | None = None
-    partition: Word | None = None
-    gpu_type: str | None = None
-    gpus: int = Field(default=1, ge=0, le=1024)
-    gres: bool | None = None  # Whether GPUs are asked for with --gres. By default, if the cluster has any as GRES.
-    nodes: int = Field(default=1, ge=1, le=1024)
-    cpus: int | None = Field(default=None, ge=1)
-    memory: Memory | None = Field(default=None, examples=["32G"])
-    time: Duration | None = Field(default=None, examples=["01:00:00"])
-    account: Word | None = None
-    qos: Word | None = None
-    modules: list[Word] = Field(default=[], examples=["cuda/12.0"])
-    image: str | None = Field(default=None, pattern=r"^[^\n-][^\n]*$")
-    extra: list[Annotated[str, Field(pattern=r"^-[^\n]+$")]] = Field(default=[], examples=["--exclusive"])
-
-    @field_validator("modules", "extra", mode="before")
-    @classmethod
-    def _one_or_many(cls, value: Any) -> Any:
-        return [value] if isinstance(value, str) else value
-
-    @field_validator("extra")
-    @classmethod
-    def _not_ours(cls, flags: list[str]) -> list[str]:
-        for flag in flags:
-            if match := re.match(r"--clusters?(?![\w-])|-M", flag):
-                raise ValueError(f'write {match[0]} as cluster = "NAME" in [slurm]')
-            if match := re.match(r"--(output|error|job-name|chdir|array|wait|wrap)(?![\w-])|-[oeJDaW]", flag):
-                raise ValueError(f"{match[0]} would keep the job from being followed")
-        return flags
-
-
-def resolve(request: Slurm, cluster: "Cluster", host: str, own: list[str] | None = None) -> Slurm:
+def resolve(request: Slurm, cluster: Cluster, host: str, own: list[str] | None = None) -> Slurm:
     """The request in the site's own words, or the reason that it cannot be met. `own` is as for `job`."""
     for name in (request.partition or "").split(","):
         if name and name not in cluster.partitions:
@@ -89,7 +37,7 @@ def resolve(request: Slurm, cluster: "Cluster", host: str, own: list[str] | None
     # A job script may start any number of tasks, so it gets the site's default for their CPUs.
     cpus = request.cpus or (CPUS_PER_GPU * request.gpus or 1 if own is None else None)
     gres = cluster.gres if request.gres is None else request.gres
-    changes: dict[str, Any] = {"cpus": cpus, "gpu_type": None, "gres": gres}
+    changes: dict[str, object] = {"cpus": cpus, "gpu_type": None, "gres": gres}
     if request.gpus and request.gpu_type and not gres:
         message = f"Host {host} takes no --gres, so it cannot be asked for the GPU type {request.gpu_type!r}."
         raise UsageError("gpu_type", message, "Leave out --gpu-type and `gpu_type`, and choose GPUs by `partition`.")
@@ -131,7 +79,7 @@ def _gpu_type(wanted: str | None, types: list[str], host: str) -> str:
 
 def job(
     request: Slurm, run_id: str, workdir: str, setup: str, python: str, loaded: list[str], own: list[str] | None
-) -> dict[str, Any]:
+) -> JobOrder:
     """What the worker submits. `setup` and `python` are bash; `loaded` are the modules that it inherits.
 
     `own` are the directives of a user's job script, which starts its own steps and so must not be inside one.

@@ -10,7 +10,7 @@ from agent.core.profile import Profile, load_profile
 from agent.core.settings import Settings, load_settings
 from agent.core.store import RunStore
 from agent.core.workspace import Workspace
-from agent.hosts.channel import Channel
+from agent.hosts.client import HostClient
 from agent.hosts.pool import Pool
 from agent.runs.policy import Policy
 
@@ -43,6 +43,6 @@ class Context:
     def silent(self) -> Self:
         return self.reporting_to(Progress())
 
-    async def on_host(self, profile: Profile, action: Callable[[Channel], Awaitable[T]], patient: bool = False) -> T:
+    async def on_host(self, profile: Profile, action: Callable[[HostClient], Awaitable[T]], patient: bool = False) -> T:
         """Run `action`, which must be safe to repeat. If `patient`, wait for a host that goes offline meanwhile."""
         return await self.pool.use(profile, action, self.settings.reconnect_s if patient else 0, self.progress.notice)

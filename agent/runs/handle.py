@@ -10,10 +10,10 @@ from typing import TypeVar
 from agent.core.errors import HostError, LabError, LinkLost, UsageError, storage_errors
 from agent.core.files import list_files, uninterrupted
 from agent.core.profile import Profile
-from agent.core.replies import ENDED, MAX_LISTED, STARTING, Fetched, Listing, Status, Survey
+from agent.core.replies import ENDED, MAX_LISTED, STARTING, Fetched, Status, Survey
 from agent.core.run import Run, State
 from agent.core.secrets import printed_passwords
-from agent.hosts.channel import Channel
+from agent.hosts.client import HostClient
 from agent.runs import check, download, launch
 from agent.runs.context import Context
 from agent.runs.outcome import conclude, leave_on_host, note_progress
@@ -45,12 +45,11 @@ class RunHandle:
     async def start(self, survey: Survey | None = None, confirm: bool = True) -> None:
         """Upload the run and start it. Without `confirm`, a supervisor that cannot start shows only in `wait`."""
 
-        async def start(channel: Channel) -> None:
-            profile = self._profile
-            found = survey or await check.survey(channel, profile)
-            check.require_usable(found, profile.name, self.run.allow_busy, self.run.gpus)
+        async def start(host: HostClient) -> None:
+            found = survey or await host.survey()
+            check.require_usable(found, host.name, self.run.allow_busy, self.run.gpus)
             try:
-                pushed, status = await launch.start(self.context, channel, self.run, profile, found, confirm)
+                pushed, status = await launch.start(self.context, host, self.run, found, confirm)
             except HostError as error:
                 if error.kind in _NEVER_STARTED:
                     await self._end_without_results(State.FAILED, error.message)
@@ -63,7 +62,8 @@ class RunHandle:
                 self.context.store.update, self.run.id, partial(note_progress, status=status)
             )
             self._show(status)
-            shutil.rmtree(self._folder / "carried", ignore_errors=True)  # Copies, kept only until the host had them.
+            if self.run.resumed_from:  # These copies were kept only until the host had them.
+                await asyncio.to_thread(shutil.rmtree, self._folder / "carried", ignore_errors=True)
 
         try:
             await self._on_host(start, patient=True)
@@ -93,11 +93,11 @@ class RunHandle:
             return
         accepted = self.run.placement.accepted
 
-        async def sync(channel: Channel) -> Status:
+        async def sync(host: HostClient) -> Status:
             passwords, settings = printed_passwords(self.context.workspace), self.context.settings
             try:
                 return await download.sync(
-                    channel, self.run, self._folder, settings, follow, self._on_status, self._progress.log, passwords
+                    host, self.run, self._folder, settings, follow, self._on_status, self._progress.log, passwords
                 )
             finally:
                 saving, self._saving = self._saving, None
@@ -119,9 +119,9 @@ class RunHandle:
         """Download the files that match, whether or not the run has ended."""
         limits = self.context.settings if limited else None
 
-        async def fetch(channel: Channel) -> Fetched:
+        async def fetch(host: HostClient) -> Fetched:
             passwords = printed_passwords(self.context.workspace)
-            return await download.fetch(channel, self.run, self._folder, pattern, limits, passwords)
+            return await download.fetch(host, self.run, self._folder, pattern, limits, passwords)
 
         fetched = await self._on_host(fetch, patient=True)
         if fetched.absent:
@@ -136,12 +136,9 @@ class RunHandle:
         return fetched
 
     async def cancel(self) -> None:
-        async def cancel(channel: Channel) -> None:
-            await channel.call("cancel", workdir=self.run.placement.workdir, run_id=self.run.id)
-
         await self.refresh()  # This also proves that the profile still leads to the run's host.
         if not self.run.ended:
-            await self._on_host(cancel, patient=True)
+            await self._on_host(lambda host: host.cancel(self.run), patient=True)
             await self.refresh(follow=True)
 
     @contextmanager
@@ -158,7 +155,7 @@ class RunHandle:
                     error.advice = "The run is not lost."
             raise
 
-    async def _on_host(self, action: Callable[[Channel], Awaitable[T]], patient: bool) -> T:
+    async def _on_host(self, action: Callable[[HostClient], Awaitable[T]], patient: bool) -> T:
         with self.naming_the_run():
             return await self.context.on_host(self._profile, action, patient)
 
@@ -166,14 +163,18 @@ class RunHandle:
         """Tell the host which runs are downloaded. Its `on_idle` hook may be waiting for that to switch it off."""
         workdir = self.run.placement.workdir
 
-        async def tell(channel: Channel) -> None:
-            whole = {}
+        def is_downloaded(run_id: str) -> bool:
+            try:
+                run = self.context.store.load(run_id)
+            except (OSError, UsageError):
+                return False
+            return run.fetched and not run.unfetched
+
+        async def tell(host: HostClient) -> None:
             # The host was not told of runs from before the profile had hooks.
-            for run_id in Listing.parse({"ids": await channel.call("unfetched", workdir=workdir)}, channel.host).ids:
-                with suppress(OSError, UsageError):
-                    if (run := self.context.store.load(run_id)).fetched and not run.unfetched:
-                        whole[run_id] = True
-            await channel.call("fetched", workdir=workdir, whole=whole | {self.run.id: not self.run.unfetched})
+            ids = await host.unfetched(workdir)
+            whole = await asyncio.to_thread(dict.fromkeys, filter(is_downloaded, ids), True)
+            await host.mark_fetched(workdir, whole | {self.run.id: not self.run.unfetched})
 
         if self.run.placement.has_hooks or self._profile.on_idle:
             with suppress(HostError):

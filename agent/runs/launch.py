@@ -1,35 +1,32 @@
-"""Steps 2 and 3: record a run, push its files and start it. Pushing and starting can be repeated."""
+"""Records a run, sends its files and starts it. Sending and starting are safe to repeat."""
 
 import asyncio
 import hashlib
 import json
 import os
 import shutil
-import time
+from collections.abc import Awaitable
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from pathlib import Path
-from typing import Any
 
 from agent.core import placeholders
 from agent.core.catalog import Script
 from agent.core.errors import HostError, UsageError
 from agent.core.files import file_digest, list_files, write_atomically
 from agent.core.profile import Profile
-from agent.core.replies import Status, Survey, nonsense
+from agent.core.replies import ProtocolError, Status, Survey
 from agent.core.run import Placement, Run, Source, State
 from agent.core.secrets import forwarded, hidden_from_a_model, known_secrets, masked
+from agent.core.slurm import Slurm
 from agent.core.spec import RunSpec
 from agent.core.store import RunStore, new_id
 from agent.hosts import slurm
 from agent.hosts.bootstrap import setup_of, worker_python
-from agent.hosts.channel import Channel
+from agent.hosts.client import WITHHELD, HookOrder, HostClient, JobOrder, RunOrder, SentFile
 from agent.runs.command import COMMAND_VARIABLE, command_line
 from agent.runs.context import Context
 from agent.runs.outcome import device_of
 from agent.runs.upload.bundle import Bundle, git_commit, keep_from_git
-from agent.worker.frames import CHUNK_BYTES
-from agent.worker.masker import WITHHELD
 
 NOT_STARTED = "not started yet; `wait` starts it"
 ASK_AHEAD_BYTES = 2**20  # For a larger file, hashing it twice would cost more than the round trip that is saved.
@@ -41,7 +38,7 @@ def new_run(
     spec: RunSpec,
     profile: Profile,
     found: Survey,
-    request: slurm.Slurm | None,
+    request: Slurm | None,
     directives: list[str] | None,
 ) -> Run:
     workspace, now = context.workspace, datetime.now(UTC)
@@ -106,7 +103,7 @@ def new_run(
 
 
 def store_run(store: RunStore, run: Run, script: Script, bundle: Bundle) -> None:
-    """Store the run and its files before anything is sent, so that `wait` can carry on from any step."""
+    """Store the run and its files before anything is sent, so that `wait` can resume from any step."""
     folder = store.folder(run.id)
     store.workspace.notebook.joinpath("experiments").mkdir(parents=True, exist_ok=True)  # Marks the workspace.
     try:
@@ -125,157 +122,131 @@ def store_run(store: RunStore, run: Run, script: Script, bundle: Bundle) -> None
         raise
 
 
-@dataclass(frozen=True)
+@dataclass
 class Pushed:
     files: int
-    sent_files: int
-    sent_bytes: int
-
-    def __add__(self, more: "Pushed") -> "Pushed":
-        return Pushed(self.files, self.sent_files + more.sent_files, self.sent_bytes + more.sent_bytes)
+    sent_files: int = 0
+    sent_bytes: int = 0
 
 
-def _describe(bundle: Bundle) -> dict[str, dict[str, Any]]:
-    # A script may pick the newest of the checkpoints that it is resumed with.
-    dates = {name: path.stat().st_mtime for name, path in bundle.items() if name.startswith("carried/")}
-    newest = max(dates.values(), default=0)
-    return {
-        name: {
-            "age_s": newest - dates.get(name, newest),
-            "digest": file_digest(path),
-            "bytes": path.stat().st_size,
-            "executable": bool(path.stat().st_mode & 0o100),
-        }
-        for name, path in bundle.items()
-    }
+class _Upload:
+    """A run's files on their way to a host. Creating one hashes them all, so do that in a thread."""
+
+    def __init__(self, bundle: Bundle) -> None:
+        # A script may pick the newest of the checkpoints that it is resumed with.
+        dates = {name: path.stat().st_mtime for name, path in bundle.items() if name.startswith("carried/")}
+        newest = max(dates.values(), default=0)
+        self.files: dict[str, SentFile] = {}
+        for name, path in bundle.items():
+            stat = path.stat()
+            self.files[name] = SentFile(
+                digest=file_digest(path),
+                bytes=stat.st_size,
+                executable=bool(stat.st_mode & 0o100),
+                age_s=newest - dates.get(name, newest),
+            )
+        self.sizes = {file["digest"]: file["bytes"] for file in self.files.values()}
+        self.pushed = Pushed(len(bundle))
+        self._paths = {self.files[name]["digest"]: path for name, path in bundle.items()}
+
+    async def send(self, host: HostClient, workdir: str, digests: set[str]) -> Awaitable[object]:
+        self.pushed.sent_files += len(digests)
+        self.pushed.sent_bytes += sum(self.sizes[digest] for digest in digests)
+        return await host.put(workdir, {digest: self._paths[digest] for digest in digests})
 
 
 def small_files(bundle: Bundle) -> dict[str, int]:
+    """Return the sizes, by digest, of the files to ask about during the check. They can then go with the start."""
     return {file_digest(path): size for path in bundle.values() if (size := path.stat().st_size) <= ASK_AHEAD_BYTES}
 
 
-async def ask_ahead(channel: Channel, profile: Profile, sizes: dict[str, int]) -> None:
-    """Learn beside the check which files the host lacks, so that they can travel with the start."""
-    lacking = await channel.call("lacking", workdir=profile.workdir, sizes=sizes)
-    channel.lacking.update(sizes.keys() & map(str, lacking if isinstance(lacking, list) else ()))
-
-
-async def _upload(
-    channel: Channel, workdir: str, bundle: Bundle, files: dict[str, dict[str, Any]], missing: Any
-) -> tuple[Pushed, "asyncio.Future[Any]"]:
-    """Send the missing files. The returned future, which has the host's replies, need not be awaited first."""
-    paths: dict[str, Path] = {files[name]["digest"]: path for name, path in bundle.items()}
-    if not isinstance(missing, list) or not all(isinstance(digest, str) and digest in paths for digest in missing):
-        raise nonsense(channel.host, "a request for files that were not offered")
-    replies, sent_bytes, drained_at, upload = [], 0, 0, os.urandom(4).hex()
-    channel.lacking.difference_update(missing)
-    for digest in set(missing):
-        size = paths[digest].stat().st_size
-        with paths[digest].open("rb") as file:
-            for offset in range(0, max(size, 1), CHUNK_BYTES):
-                where, chunk = {"workdir": workdir, "digest": digest, "upload": upload}, file.read(CHUNK_BYTES)
-                replies.append(channel.send("put", chunk, **where, offset=offset, last=offset + CHUNK_BYTES >= size))
-                sent_bytes += len(chunk)
-                if sent_bytes - drained_at >= CHUNK_BYTES:
-                    drained_at = sent_bytes
-                    await channel.drain()
-    return Pushed(len(bundle), len(set(missing)), sent_bytes), asyncio.gather(*replies)
-
-
-async def push(channel: Channel, workdir: str, bundle: Bundle) -> Pushed:
+async def push(host: HostClient, workdir: str, bundle: Bundle) -> Pushed:
     """Put files on the host ahead of a run, which will then have nothing to send."""
-    files = await asyncio.to_thread(_describe, bundle)
-    missing = await channel.call("missing", workdir=workdir, sizes={f["digest"]: f["bytes"] for f in files.values()})
-    pushed, stored = await _upload(channel, workdir, bundle, files, missing)
+    upload = await asyncio.to_thread(_Upload, bundle)
+    stored = await upload.send(host, workdir, await host.missing(workdir, upload.sizes))
     await stored
-    return pushed
+    return upload.pushed
 
 
-async def start(
-    context: Context, channel: Channel, run: Run, profile: Profile, found: Survey, confirm: bool
-) -> tuple[Pushed, Status]:
-    """One round trip, or two if the host lacks a file that it was not asked about."""
-    workspace, folder, notice = context.workspace, context.store.folder(run.id), context.progress.notice
-    bundle = {
-        f"{part}/{name}": path for part in ("source", "kit", "carried") for name, path in list_files(folder / part)
-    }
-    files = await asyncio.to_thread(_describe, bundle)
+async def start(context: Context, host: HostClient, run: Run, found: Survey, confirm: bool) -> tuple[Pushed, Status]:
+    """Send and start a run in one round trip, or in two if the host lacks a file that it was not asked about."""
+    upload, order, secrets = await asyncio.to_thread(_pack, context, run, host.profile, found)
+    missing = host.lacking & upload.sizes.keys()
+    for _ in range(2):
+        stored = await upload.send(host, run.placement.workdir, missing)
+        starting = host.start(run, order, upload.files, secrets, confirm, context.progress.notice)
+        reply = (await asyncio.gather(stored, starting))[1]
+        if isinstance(reply, Status):
+            return upload.pushed, reply
+        missing = reply
+    raise ProtocolError(host.name, "a request for files that it had just been given")
+
+
+def _pack(context: Context, run: Run, profile: Profile, found: Survey) -> tuple[_Upload, RunOrder, dict[str, str]]:
+    """Return a stored run's files, the supervisor's order, and the secrets that go beside it."""
+    workspace, folder = context.workspace, context.store.folder(run.id)
     source = (folder / "source" / run.source.script).read_bytes()
     python, argv = command_line(run, source)
     secrets = forwarded(profile, run.secret_env) | _withheld(run, source)
-    if job := job_of(run, profile):  # For `report --bundle`; the profile may have changed by then.
+    if job := job_of(run, profile):  # Kept for `report --bundle`, since the profile may have changed by then.
         write_atomically(folder / "job.sh", masked(job["script"], known_secrets(workspace), typed=True))
-    hooks = {"on_finish": profile.on_finish, "on_idle": profile.on_idle, "idle_s": profile.idle_minutes * 60}
-    hooks["keeps_disk"] = profile.disk_outlives_stop
-    spec = {
-        "host": run.host,
-        "script": run.source.script,
-        "python": python,
-        "argv": argv,
-        "only_python": run.source.kind == "python",
-        "from_root": run.source.root is not None,
-        "env": run.env | ({} if run.seed is None else {"GPU_EXPERIMENT_SEED": str(run.seed)}),
-        "secret_env": list(secrets),
-        "allow_crashes": run.allow_crashes,
-        "links": {at: data.path for data in run.data for at in data.at},
-        "project": workspace.project,
-        "resume": run.resumed_from,
-        "edited": run.placement.edited,
-        "carried_links": run.placement.carried_links,
-        "hooks": {**hooks, "experiment": run.experiment} if run.placement.has_hooks else None,
-        "grace_s": profile.grace_s,
-        "stall_s": run.stall_minutes and run.stall_minutes * 60,
-        "device": run.device.kind,
-        "cpu_will_do": profile.device == "auto",
-        "gpu_count": run.gpus,
-        "nodes": run.nodes if run.directives is None else 1,
-        "torchrun": run.torchrun,
-        "job": job,
-        "gpus": [gpu.model_dump() for gpu in found.gpus],
-        "allow_busy": run.allow_busy,
-        "timeout_s": run.timeout_s,
-        "collect": profile.collect,
-        "hide_env": hidden_from_a_model(workspace) if run.source.by_model else None,
-        "max_bytes": context.settings.max_fetch_mib * 2**20,
-    }
-
-    async def send(missing: Any) -> tuple[Pushed, Any]:
-        pushed, stored = await _upload(channel, run.placement.workdir, bundle, files, missing)
-        request: dict[str, Any] = {"workdir": run.placement.workdir, "run_id": run.id, "confirm": confirm}
-        request["on_event"] = lambda event, _: notice(str(event.get("text"))[:500])
-        started = channel.send(
-            "start", **request, files=files, secrets=secrets, spec=spec | {"client_time": time.time()}
-        )
-        return pushed, (await asyncio.gather(stored, started))[1]
-
-    pushed, reply = await send([file["digest"] for file in files.values() if file["digest"] in channel.lacking])
-    if isinstance(reply, dict) and "missing" in reply:
-        more, reply = await send(reply["missing"])
-        pushed += more
-    return pushed, Status.parse(isinstance(reply, dict) and reply.get("status"), channel.host)
+    hooks = HookOrder(
+        experiment=run.experiment,
+        on_finish=profile.on_finish,
+        on_idle=profile.on_idle,
+        idle_s=profile.idle_minutes * 60,
+        keeps_disk=profile.disk_outlives_stop,
+    )
+    order = RunOrder(
+        host=run.host,
+        project=workspace.project,
+        script=run.source.script,
+        argv=argv,
+        python=python,
+        only_python=run.source.kind == "python",
+        from_root=run.source.root is not None,
+        env=run.env | ({} if run.seed is None else {"GPU_EXPERIMENT_SEED": str(run.seed)}),
+        secret_env=list(secrets),
+        hide_env=hidden_from_a_model(workspace) if run.source.by_model else None,
+        links={at: data.path for data in run.data for at in data.at},
+        resume=run.resumed_from,
+        edited=run.placement.edited,
+        carried_links=run.placement.carried_links,
+        collect=profile.collect,
+        max_bytes=context.settings.max_fetch_mib * 2**20,
+        device=run.device.kind,
+        cpu_will_do=profile.device == "auto",
+        gpus=[gpu.model_dump() for gpu in found.gpus],
+        gpu_count=run.gpus,
+        nodes=run.nodes if run.directives is None else 1,
+        torchrun=run.torchrun,
+        allow_busy=run.allow_busy,
+        job=job,
+        timeout_s=run.timeout_s,
+        stall_s=run.stall_minutes and run.stall_minutes * 60,
+        grace_s=profile.grace_s,
+        allow_crashes=run.allow_crashes,
+        hooks=hooks if run.placement.has_hooks else None,
+    )
+    parts = ("source", "kit", "carried")
+    bundle = {f"{part}/{name}": path for part in parts for name, path in list_files(folder / part)}
+    return _Upload(bundle), order, secrets
 
 
 def _withheld(run: Run, source: bytes) -> dict[str, str]:
-    """The real command line and variables, which travel with the secrets and so are never written on the host."""
+    """Return the real command line and variables. They travel with the secrets, so the host never stores them."""
     if not (values := placeholders.require(run.withheld, run.source.by_model)):
         return {}
     real = run.model_copy(update=placeholders.restored(run.model_dump(include=placeholders.FIELDS), values))
     command = {COMMAND_VARIABLE: placeholders.restored(source.decode(), values)} if run.source.command else {}
-    told = {"argv": command_line(real, source)[1], "env": real.env | command, "values": list(values.values())}
-    return {WITHHELD: json.dumps(told)}
+    withheld = {"argv": command_line(real, source)[1], "env": real.env | command, "values": list(values.values())}
+    return {WITHHELD: json.dumps(withheld)}
 
 
-def job_of(run: Run, profile: Profile) -> dict[str, Any] | None:
+def job_of(run: Run, profile: Profile) -> JobOrder | None:
     if run.slurm is None:
         return None
-    request, python = slurm.Slurm.model_validate(run.slurm), profile.python or "python3"
-    python = slurm.quoted_path(python if request.image else worker_python(profile))
-    return slurm.job(
-        request,
-        run.id,
-        run.placement.workdir,
-        setup_of(profile),
-        python,
-        profile.slurm.modules if profile.slurm else [],
-        run.directives,
-    )
+    request = Slurm.model_validate(run.slurm)
+    python = slurm.quoted_path((profile.python or "python3") if request.image else worker_python(profile))
+    loaded = profile.slurm.modules if profile.slurm else []
+    return slurm.job(request, run.id, run.placement.workdir, setup_of(profile), python, loaded, run.directives)

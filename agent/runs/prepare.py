@@ -17,9 +17,9 @@ from agent.core.replies import Survey
 from agent.core.run import Data, Run
 from agent.core.secrets import forwarded, refuse_in_clear, refuse_passwords
 from agent.core.settings import validate
+from agent.core.slurm import Slurm
 from agent.core.spec import SLURM_FIELDS, RunSpec
-from agent.hosts.channel import Channel
-from agent.hosts.slurm import Slurm
+from agent.hosts.client import HostClient
 from agent.results.readers.log import refuse_bare
 from agent.runs import check, command, launch, resume
 from agent.runs.context import Context
@@ -203,15 +203,15 @@ async def _ask_host(
 ) -> _OnHost:
     small = await asyncio.to_thread(launch.small_files, files)
 
-    async def ask(channel: Channel) -> _OnHost:
-        checking = check.preflight(channel, profile, script, request, own_setup=bool(spec.setup))
-        survey, _ = await asyncio.gather(checking, launch.ask_ahead(channel, profile, small))
-        found = _OnHost(survey, channel.facts)
+    async def ask(client: HostClient) -> _OnHost:
+        checking = check.preflight(client, script, request, own_setup=bool(spec.setup))
+        survey, _ = await asyncio.gather(checking, client.note_lacking(small))
+        found = _OnHost(survey, client.facts)
         for one in data:
             if one.folder is None:
-                found.data[one.origin] = await links.find_on_host(channel, profile, one, context.workspace.project)
+                found.data[one.origin] = await links.find_on_host(client, profile, one, context.workspace.project)
         if earlier:
-            carried = await resume.files_to_send(channel, survey.workdir, earlier, context.store)
+            carried = await resume.files_to_send(client, survey.workdir, earlier, context.store)
             found.carried_files, found.carried_links = carried
         return found
 

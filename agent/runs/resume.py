@@ -15,7 +15,7 @@ from agent.core.settings import validate
 from agent.core.spec import SLURM_FIELDS, RunSpec
 from agent.core.store import RunStore
 from agent.core.workspace import Workspace
-from agent.hosts.channel import Channel
+from agent.hosts.client import HostClient
 from agent.runs import command
 from agent.runs.context import Context
 from agent.runs.download import stays_inside
@@ -91,10 +91,10 @@ def _from(workspace: Workspace, origin: str) -> str:
     return str(folders[0]) if any(map(os.path.isdir, folders)) else origin
 
 
-async def files_to_send(channel: Channel, workdir: str, earlier: Run, store: RunStore) -> tuple[Bundle, dict[str, str]]:
+async def files_to_send(host: HostClient, workdir: str, earlier: Run, store: RunStore) -> tuple[Bundle, dict[str, str]]:
     """Nothing if the host still has them; else the fetched files and the links, for a new rental or after `clean`."""
-    on_host = await channel.call("carried", workdir=workdir, run_id=earlier.id)
-    files, links = ({}, {}) if on_host is not None else _from_local_copies(earlier, store, channel.host)
+    on_host = await host.count_carried(workdir, earlier.id)
+    files, links = ({}, {}) if on_host is not None else _from_local_copies(earlier, store, host.name)
     if not (on_host or files):
         why = "it wrote no files in its folder" if earlier.fetched else "none of its files were fetched"
         raise _not_resumable(

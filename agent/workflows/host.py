@@ -1,17 +1,17 @@
 """What can be done with a host outside any run: check it, send files ahead, and free its disk."""
 
 import asyncio
-import json
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Any
 
 from agent.core.errors import HostError, UsageError
 from agent.core.files import file_digest, list_files
-from agent.core.replies import Listing, Removal
+from agent.core.replies import Removal
 from agent.core.run import Run
 from agent.core.spec import RunSpec
 from agent.core.store import RunStore
-from agent.hosts.channel import Channel
+from agent.hosts.client import DataPlace, HostClient
 from agent.runs import check, launch
 from agent.runs.context import Context
 from agent.runs.download import offsets
@@ -19,26 +19,53 @@ from agent.runs.prepare import Program, find_script, gather_files
 from agent.runs.upload import datasets, imports
 
 
-async def check_host(context: Context, host: str | None, program: Program, spec: RunSpec) -> dict[str, Any]:
+@dataclass
+class PushedScript:
+    experiment: str
+    host: str
+    files: int
+    sent_files: int
+    sent_bytes: int
+
+
+@dataclass
+class Kept:
+    id: str
+    reason: str
+
+
+@dataclass
+class Cleaned:
+    host: str
+    removed: list[str] = field(default_factory=list)
+    kept: list[Kept] = field(default_factory=list)
+    freed_bytes: int = 0
+
+
+async def check_host(context: Context, host: str | None, program: Program, spec: RunSpec) -> check.HostReport:
     profile, project, needed = context.profile(host), context.workspace.project, None
     if program is not None:
         needed = await asyncio.to_thread(imports.needed, find_script(context, program, spec), context.workspace)
     try:
-        return await context.on_host(profile, lambda channel: check.report(channel, profile, project, needed))
+        return await context.on_host(profile, lambda client: check.report(client, project, needed))
     except HostError as error:
-        state = check.state_after(error)
-        error.context = error.context or check.blank_report(profile) | {"state": state, "reachable": state != "offline"}
+        if not error.context:
+            state = check.state_after(error)
+            error.context = check.HostReport(
+                host=profile.name, reachable=state != "offline", state=state, constraints=profile.constraints
+            ).as_json()
         raise
 
 
-async def push_script(context: Context, program: Program, host: str | None) -> dict[str, Any]:
+async def push_script(context: Context, program: Program, host: str | None) -> PushedScript:
     profile, script = context.profile(host), find_script(context, program, RunSpec())
     files = await gather_files(context, script, [])
 
-    async def push(channel: Channel) -> launch.Pushed:
-        return await launch.push(channel, (await check.preflight(channel, profile, script)).workdir, files)
+    async def push(client: HostClient) -> launch.Pushed:
+        found = await check.preflight(client, script)
+        return await launch.push(client, found.workdir, files)
 
-    return {"experiment": script.name, "host": profile.name, **asdict(await context.on_host(profile, push))}
+    return PushedScript(script.name, profile.name, **asdict(await context.on_host(profile, push)))
 
 
 async def push_data(context: Context, folder: str, host: str | None, name: str | None) -> dict[str, Any]:
@@ -46,50 +73,54 @@ async def push_data(context: Context, folder: str, host: str | None, name: str |
     return await datasets.push(context.pool, profile, datasets.set_name(path, name), path, context.progress)
 
 
-async def clean(context: Context, host: str | None, data: str | None) -> dict[str, Any]:
+async def clean(context: Context, host: str | None, data: str | None) -> Cleaned:
+    """Remove the data set `data`, or else every run that is fully downloaded."""
     profile, project = context.profile(host), context.workspace.project
-    if data is not None:
-        return await context.on_host(profile, lambda channel: datasets.remove(channel, profile, data, project))
 
-    async def remove_runs(channel: Channel) -> dict[str, Any]:
-        workdir = (await check.survey(channel, profile)).workdir
-        ids = Listing.parse({"ids": await channel.call("list_runs", workdir=workdir)}, profile.name).ids
-        removals = {run_id: await _remove_if_downloaded(channel, workdir, run_id, context.store) for run_id in ids}
-        return {
-            "host": profile.name,
-            "removed": [run_id for run_id, one in removals.items() if one.removed],
-            "kept": [{"id": run_id, "reason": one.problem} for run_id, one in removals.items() if not one.removed],
-            "freed_bytes": sum(one.bytes for one in removals.values() if one.removed),
-        }
+    async def remove_data(client: HostClient) -> Cleaned:
+        name = datasets.set_name(Path(), data)
+        removal = await client.data_remove(DataPlace(profile.workdir, name, project))
+        if not removal.removed:
+            message = f"Host {profile.name} has no data set {name!r}."
+            raise UsageError("data", message, f"`gpu-experiment check {profile.name}` lists them.")
+        kept = [Kept(path, "written into the data set on the host") for path in removal.rescued]
+        return Cleaned(profile.name, [name], kept, removal.bytes)
 
-    return await context.on_host(profile, remove_runs)
+    async def remove_runs(client: HostClient) -> Cleaned:
+        workdir, cleaned = (await client.survey()).workdir, Cleaned(profile.name)
+        for run_id in await client.list_runs(workdir):
+            removal = await _remove_if_downloaded(client, workdir, run_id, context.store)
+            if removal.removed:
+                cleaned.removed.append(run_id)
+                cleaned.freed_bytes += removal.bytes
+            else:
+                cleaned.kept.append(Kept(run_id, str(removal.problem)))
+        return cleaned
+
+    return await context.on_host(profile, remove_runs if data is None else remove_data)
 
 
-async def _remove_if_downloaded(channel: Channel, workdir: str, run_id: str, store: RunStore) -> Removal:
+async def _remove_if_downloaded(client: HostClient, workdir: str, run_id: str, store: RunStore) -> Removal:
     try:
-        run = store.load(run_id)
+        run = await asyncio.to_thread(store.load, run_id)
     except (OSError, UsageError):
         return Removal(removed=False, bytes=0, problem="not in this workspace")
     removal = Removal(removed=False, bytes=0)
     if (run.fetched or (run.ended and not run.placement.accepted)) and not run.unfetched:
-        removal = await _remove(channel, workdir, run, store)
-    reason = "some of its files are only on the host" if run.fetched else "not fetched yet"
-    return removal.model_copy(update={"problem": removal.problem or reason})
+        removal = await _remove(client, workdir, run, store)
+    if not removal.problem:
+        removal.problem = "some of its files are only on the host" if run.fetched else "not fetched yet"
+    return removal
 
 
-async def _remove(channel: Channel, workdir: str, run: Run, store: RunStore) -> Removal:
-    """The host compares contents first, since either copy may have changed since the download."""
+async def _remove(client: HostClient, workdir: str, run: Run, store: RunStore) -> Removal:
+    """Remove a run. The host compares contents first, since either copy may have changed since the download."""
     folder = store.folder(run.id)
     digests = await asyncio.to_thread(
         lambda: {name: file_digest(path) for name, path in list_files(folder / "files") if path.is_file()}
     )
-
-    async def ask(links: dict[str, str]) -> Removal:
-        body = json.dumps({"digests": digests, "links": links}).encode()
-        reply = await channel.send("remove", body, workdir=workdir, run_id=run.id, offsets=offsets(folder, 0))
-        return Removal.parse(reply, channel.host)
-
-    if (removal := await ask(run.placement.links)).links:  # Some are not on record yet, and a resume would need them.
+    removal = await client.remove_run(workdir, run.id, offsets(folder, 0), digests, run.placement.links)
+    if removal.links:  # Some are not on record yet, and a resume would need them.
         await asyncio.to_thread(store.update, run.id, lambda stored: setattr(stored.placement, "links", removal.links))
-        return await ask(removal.links)
+        return await client.remove_run(workdir, run.id, offsets(folder, 0), digests, removal.links)
     return removal

@@ -26,7 +26,7 @@ async def look(context: Context, host: str) -> dict[str, Any]:
     seen: dict[str, Any] = {"host": host, "state": "unusable", "gpus": [], "cluster": None, "error": None}
     try:
         profile = context.profile(host)
-        found = await context.on_host(profile, lambda channel: check.survey(channel, profile))
+        found = await context.on_host(profile, lambda client: client.survey())
         seen |= found.model_dump(include={"state", "gpus", "cluster"})
         seen["error"] = found.problem.message if found.problem and found.state != "busy" else None
         for handle in handles:

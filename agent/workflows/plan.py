@@ -14,7 +14,7 @@ from agent.core.profile import Profile
 from agent.core.replies import EMPTY_FOLDER, Survey
 from agent.core.run import Run, State
 from agent.core.spec import RunSpec, same_work
-from agent.runs import check, launch
+from agent.runs import launch
 from agent.runs.command import command_line
 from agent.runs.context import Context
 from agent.runs.prepare import Prepared, Program, prepare
@@ -138,7 +138,7 @@ async def _assume(context: Context, profile: Profile, spec: RunSpec, error: Host
     """A host that answered can still say what it has. Of any other, only the profile is known."""
     if error.kind in _ANSWERED:
         with suppress(HostError):
-            return await context.on_host(profile, lambda channel: check.survey(channel, profile))
+            return await context.on_host(profile, lambda client: client.survey())
     gpus = spec.gpus if spec.gpus is not None else profile.slurm.gpus if profile.slurm else 1
     device = "cpu" if not gpus else "cuda" if profile.device == "auto" else profile.device
     unknown: dict[str, Any] = dict.fromkeys(("python", "os", "cpu"), "not seen")

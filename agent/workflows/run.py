@@ -12,7 +12,6 @@ from agent.core.files import is_named, list_files
 from agent.core.run import Remark, Run
 from agent.core.settings import Lang
 from agent.core.spec import RunSpec
-from agent.hosts.channel import Channel
 from agent.notes import Notebook
 from agent.runs.context import Context
 from agent.runs.handle import RunHandle
@@ -83,10 +82,7 @@ async def wait_all(context: Context) -> list[Run]:
         context.progress.notice(f"Waiting for {len(runs)} run(s).")
 
     async def reach(host: str) -> None:
-        async def ping(channel: Channel) -> None:
-            await channel.call("configure", env={})
-
-        await context.on_host(context.profile(host), ping)
+        await context.on_host(context.profile(host), lambda client: client.ping())
 
     # Each host is tried once. Otherwise every run on a host that is off would wait out the time limit in turn.
     reached = {host: asyncio.ensure_future(reach(host)) for host in {run.host for run in runs if not run.ended}}

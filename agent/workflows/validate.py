@@ -6,7 +6,6 @@ from typing import Any
 from agent.core import catalog
 from agent.core.errors import UsageError
 from agent.core.workspace import Workspace
-from agent.runs import check
 from agent.runs.context import Context
 from gpuexp.signature import ParameterError
 
@@ -24,7 +23,7 @@ async def options_for(
     if profile.slurm and minutes is not None:
         options["time"] = str(math.ceil(minutes) + SPARE_MINUTES)
     if not profile.slurm and "gpus" not in given:
-        found = await context.on_host(profile, lambda channel: check.survey(channel, profile))
+        found = await context.on_host(profile, lambda client: client.survey())
         options["gpus"] = max(len(found.gpus), 1)
     return options | given
 

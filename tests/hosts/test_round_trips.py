@@ -25,7 +25,7 @@ async def test_a_run_takes_three_round_trips_and_a_status_one(user, service, mon
     for start in ("put", "start"):
         trips.clear()
         assert (await service.run("job.py")).findings[0].value == 1
-        assert trips == ["compile", start, "sync"]
+        assert trips == ["lacking", start, "sync"]
     run = await service.run("slow/slow.py", detach=True)
     trips.clear()
     await service.status(run.id)

@@ -14,7 +14,8 @@ from hypothesis import strategies as st
 
 from agent import LabError
 from agent.core.replies import Cluster
-from agent.hosts.slurm import Slurm, job, resolve
+from agent.core.slurm import Slurm
+from agent.hosts.slurm import job, resolve
 from agent.worker.folder import RunFolder
 from agent.worker.slurm import commands as tools
 from agent.worker.slurm import jobs

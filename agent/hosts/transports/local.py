@@ -1,9 +1,9 @@
 """This machine as a host."""
 
 from agent.core.errors import HostError
+from agent.core.secrets import without_passwords
 from agent.core.workspace import Workspace
 from agent.hosts.transports.base import Pipe, process_pipe
-from agent.hosts.transports.passwords import without_passwords
 
 
 class Local:

@@ -10,11 +10,11 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from agent.core.errors import HostError
+from agent.core.secrets import without_passwords
 from agent.core.workspace import Workspace
 from agent.hosts.transports.base import Ask, Pipe, process_pipe, shell_command
 from agent.hosts.transports.host_keys import HostKeys, entries
 from agent.hosts.transports.openssh_login import OpenSshLogin, flags, quoted
-from agent.hosts.transports.passwords import without_passwords
 from agent.hosts.transports.ssh_config import CONNECT_TIMEOUT_S, Hop, ssh_command
 
 # How long an idle master stays: one that commands share, and one that a command has to itself.

@@ -10,13 +10,13 @@ from contextlib import suppress
 from pathlib import Path
 
 from agent.core.errors import HostError, LabError
+from agent.core.secrets import without_passwords
 from agent.core.workspace import Workspace
 from agent.hosts.transports import ssh_errors
 from agent.hosts.transports.answers import LOGIN_TIMEOUT_S, Answers
 from agent.hosts.transports.askpass import Askpass
 from agent.hosts.transports.base import Ask
 from agent.hosts.transports.host_keys import HostKeys
-from agent.hosts.transports.passwords import without_passwords
 from agent.hosts.transports.ssh_config import Hop, ssh_command
 
 # A proxy may have a tunnel to open first. At a terminal, it may wait for a login in the browser.

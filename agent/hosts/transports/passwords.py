@@ -5,14 +5,11 @@ import os
 import re
 
 from agent.core.errors import HostError
-from agent.core.profile import Profile, password_variables
+from agent.core.profile import Profile
+from agent.core.secrets import learnt
 from agent.core.settings import text_of
-from agent.core.workspace import Workspace
-from agent.worker.secrets import DISTINCT
 
 COMMAND_TIMEOUT_S = 120
-# Those that this process has been given by a command or at a prompt, so that they are masked like a variable's.
-learnt: set[str] = set()
 
 
 async def stored_password(profile: Profile) -> str | None:
@@ -38,13 +35,6 @@ async def stored_password(profile: Profile) -> str | None:
     password = re.split(r"\r?\n|\r$", _as_text(output, profile))[0]
     learnt.add(password)
     return password
-
-
-def without_passwords(workspace: Workspace) -> dict[str, str]:
-    """This process's environment, less the passwords' variables and their copies, such as SSHPASS."""
-    names = password_variables(workspace)
-    words = {word.strip() for word in (*learnt, *(os.environ.get(name, "") for name in names)) if len(word) >= DISTINCT}
-    return {name: value for name, value in os.environ.items() if name not in names and value.strip() not in words}
 
 
 def unset(profile: Profile) -> HostError:

@@ -13,8 +13,8 @@ from pathlib import Path
 
 from agent.core.errors import UsageError
 from agent.core.profile import Profile, parse_profile
+from agent.core.secrets import without_passwords
 from agent.core.workspace import Workspace
-from agent.hosts.transports.passwords import without_passwords
 from agent.hosts.transports.ssh_errors import TERMINAL_ONLY_ADDRESSES, terminal_only, title
 
 CONNECT_TIMEOUT_S, RESOLVE_TIMEOUT_S = 7, 30

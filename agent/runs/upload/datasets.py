@@ -16,14 +16,13 @@ from agent.core.errors import HostError, UsageError
 from agent.core.events import Progress
 from agent.core.files import file_digest
 from agent.core.profile import Profile
-from agent.core.replies import DataSet, Holdings, Removal, nonsense
+from agent.core.replies import DataSet, Holdings
 from agent.core.settings import load_settings
 from agent.core.workspace import Workspace, place_id
-from agent.hosts.channel import Channel
+from agent.hosts.client import DataPlace, HostClient
 from agent.hosts.pool import Pool
 from agent.runs.upload.listing import Listing, list_folder, stamp_of, unreadable
 from agent.runs.upload.withheld import Withheld, told
-from agent.worker.frames import most_values
 from gpuexp.units import quantity
 
 FRAME_BYTES, FRAME_FILES, FRAMES_IN_FLIGHT = 2**20, 500, 16
@@ -52,11 +51,6 @@ def digest_of(file_digests: dict[str, str]) -> str:
     return hashlib.sha256(json.dumps(sorted(file_digests.items())).encode()).hexdigest()
 
 
-async def look(channel: Channel, workdir: str, name: str, project: str, own: bool = False) -> DataSet | None:
-    found = await channel.send("data_look", workdir=workdir, name=name, project=project, own=own)
-    return None if found is None else DataSet.parse(found, channel.host)
-
-
 async def push(
     pool: Pool, profile: Profile, name: str, folder: Path, progress: Progress, listing: Listing | None = None
 ) -> dict[str, Any]:
@@ -65,7 +59,7 @@ async def push(
     listed = asyncio.ensure_future(
         asyncio.to_thread(lambda: listing or list_folder(folder, pool.workspace, (), withheld))
     )
-    where = {"workdir": profile.workdir, "name": name, "project": pool.workspace.project}
+    where = DataPlace(profile.workdir, name, pool.workspace.project)
     try:
         action = partial(_push, where=where, folder=folder, listed=listed, progress=progress)
         return await pool.use(profile, action, load_settings(pool.workspace).reconnect_s, progress.notice)
@@ -76,17 +70,17 @@ async def push(
 
 
 async def _push(
-    channel: Channel, where: dict[str, Any], folder: Path, listed: "asyncio.Future[Listing]", progress: Progress
+    client: HostClient, where: DataPlace, folder: Path, listed: "asyncio.Future[Listing]", progress: Progress
 ) -> dict[str, Any]:
     tries = 0
     while True:
-        held = await look(channel, **where, own=True)
-        upload = _Upload(channel, where, folder, await listed, progress)
+        held = await client.data_look(where, own=True)
+        upload = _Upload(client, where, folder, await listed, progress)
         try:
             if not (held and held.intact and held.fingerprint == upload.fingerprint):
                 held = await upload.run()
             counts = {"sent_files": len(upload.queue), "sent_bytes": upload.to_send, "removed_files": upload.removed}
-            return {"host": channel.host, **held.model_dump(exclude={"intact", "fingerprint"}), **counts}
+            return {"host": client.name, **held.model_dump(exclude={"intact", "fingerprint"}), **counts}
         except HostError as error:
             tries += 1
             if error.kind != "raced" or tries == TRIES:
@@ -101,8 +95,8 @@ class _Frame:
 
 
 class _Upload:
-    def __init__(self, channel: Channel, where: dict[str, Any], folder: Path, listing: Listing, progress: Progress):
-        self._channel, self._where, self._name = channel, where, where["name"]
+    def __init__(self, client: HostClient, where: DataPlace, folder: Path, listing: Listing, progress: Progress):
+        self._client, self._where, self._name = client, where, where.name
         self._folder, self._listing, self._progress = folder, listing, progress
         self._plan: dict[str, list[Any]] = {}  # By file: its stamp, digest, staged name, and whether it was resumed.
         self._plan_key = os.urandom(8).hex()
@@ -111,11 +105,11 @@ class _Upload:
         self.to_send = self.removed = 0
 
     async def run(self) -> DataSet:
-        holdings, free_bytes = await self._holdings()
+        holdings, free_bytes = await self._client.data_begin(self._where, len(self._listing))
         await asyncio.to_thread(self._choose, holdings)
         if self.to_send > free_bytes:
             need, have = quantity(self.to_send, "bytes"), quantity(free_bytes, "bytes")
-            message = f"Host {self._channel.host} has {have} free, and {self._name} needs {need} more."
+            message = f"Host {self._client.name} has {have} free, and {self._name} needs {need} more."
             raise HostError("disk_full", message, "Free some space with `clean`, or set `workdir` to a larger disk.")
         await self._send()
         about = {
@@ -126,24 +120,7 @@ class _Upload:
             "fingerprint": self.fingerprint,
             "origin": place_id(self._folder),
         }
-        committed = await self._channel.send("data_commit", **self._where, plan=self._plan_key, about=about)
-        return DataSet.parse(committed, self._channel.host)
-
-    async def _holdings(self) -> tuple[Holdings, int]:
-        text, files_left = bytearray(), max(2.0 * len(self._listing), 600_000)
-
-        def receive(_: object, body: bytes) -> None:
-            nonlocal files_left
-            text.extend(body)
-            files_left -= max(len(body) / 256, most_values(body) / 8)
-            if files_left < 0:
-                raise nonsense(self._channel.host, "an endless list of files")
-
-        free_bytes = await self._channel.send("data_begin", on_event=receive, **self._where)
-        try:
-            return Holdings.model_validate(json.loads(text)), int(free_bytes)
-        except (ValueError, TypeError, OverflowError, RecursionError) as error:
-            raise nonsense(self._channel.host, "a malformed list of files") from error
+        return await self._client.data_commit(self._where, self._plan_key, about)
 
     def _choose(self, holdings: Holdings) -> None:
         """Only a file with the size of one on the host can be there under another name or date."""
@@ -173,9 +150,9 @@ class _Upload:
         try:
             while frame := await coming:
                 coming = loop.run_in_executor(None, next, frames, None)
-                sent = self._channel.send("data_put", b"".join(frame.data), **self._where, pieces=frame.pieces)
+                sent = self._client.data_put(self._where, frame.pieces, b"".join(frame.data))
                 in_flight.append((sent, frame.size))
-                await self._channel.drain()
+                await self._client.drain()
                 while in_flight and (in_flight[0][0].done() or len(in_flight) >= FRAMES_IN_FLIGHT):
                     await in_flight[0][0]
                     done += in_flight.popleft()[1]
@@ -220,19 +197,6 @@ class _Upload:
         plan = json.dumps(self._plan).encode()
         for offset in range(0, len(plan), FRAME_BYTES):
             yield self._plan_key, offset, plan[offset : offset + FRAME_BYTES]
-
-
-async def remove(channel: Channel, profile: Profile, name: str, project: str) -> dict[str, Any]:
-    reply = await channel.call("data_remove", workdir=profile.workdir, name=set_name(Path(), name), project=project)
-    if not (removal := Removal.parse(reply, profile.name)).removed:
-        message = f"Host {profile.name} has no data set {name!r}."
-        raise UsageError("data", message, f"`gpu-experiment check {profile.name}` lists them.")
-    return {
-        "host": profile.name,
-        "removed": [name],
-        "kept": [{"id": path, "reason": _RESCUED} for path in removal.rescued],
-        "freed_bytes": removal.bytes,
-    }
 
 
 def summary(pushed: dict[str, Any]) -> str:

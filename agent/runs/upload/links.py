@@ -11,7 +11,7 @@ from agent.core.profile import Profile
 from agent.core.replies import OWN
 from agent.core.run import Data
 from agent.core.workspace import Workspace
-from agent.hosts.channel import Channel
+from agent.hosts.client import DataPlace, HostClient
 from agent.hosts.pool import Pool
 from agent.runs.upload import datasets
 from agent.runs.upload.listing import Listing
@@ -65,12 +65,12 @@ def _parse(text: str, script: Script, workspace: Workspace) -> Wanted:
     )
 
 
-async def find_on_host(channel: Channel, profile: Profile, one: Wanted, project: str) -> Data:
-    if one.host_path and await channel.call("data_exists", path=one.host_path):
+async def find_on_host(client: HostClient, profile: Profile, one: Wanted, project: str) -> Data:
+    if one.host_path and await client.path_exists(one.host_path):
         return Data(name=one.name, origin=one.origin, at=one.at, path=one.host_path)
     # A mistyped path must not be taken for the data set that has its last part for a name.
     by_name = one.origin.partition(":")[0].removeprefix("./").rstrip("/") == one.name
-    held = await datasets.look(channel, profile.workdir, one.name, project) if by_name else None
+    held = await client.data_look(DataPlace(profile.workdir, one.name, project)) if by_name else None
     if held is None:
         message = f"There is no data folder {one.origin!r}, here or on host {profile.name}."
         raise UsageError("data", message, f"Check the path; `gpu-experiment check {profile.name}` lists its data sets.")

@@ -9,9 +9,11 @@ from hypothesis import strategies as st
 
 from agent import LabError
 from agent.core.errors import LinkLost
+from agent.core.profile import parse_profile
 from agent.core.run import Placement, Run
 from agent.core.settings import Settings
 from agent.hosts import channel
+from agent.hosts.client import HostClient
 from agent.hosts.transports.base import Pipe
 from agent.results.records import read_records
 from agent.runs import download
@@ -81,7 +83,15 @@ class ScriptedHost:
     async def sync(self, folder):
         run = Run.model_construct(id="x", placement=Placement(endpoint="", workdir=""))
         try:
-            return await download.sync(self.channel, run, folder, Settings(max_fetch_mib=1), False, print, print)
+            return await download.sync(
+                HostClient(self.channel, parse_profile("local", {})),
+                run,
+                folder,
+                Settings(max_fetch_mib=1),
+                False,
+                print,
+                print,
+            )
         finally:
             await self.channel.close()
 
