@@ -11,9 +11,9 @@ from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 from agent.core.errors import HostError, LabError
-from agent.worker.files.blobs import file_digest as file_digest
-from agent.worker.files.outputs import is_named as is_named
-from agent.worker.files.outputs import walk
+from agent.worker.files.listing import file_digest as file_digest
+from agent.worker.files.listing import is_named as is_named
+from agent.worker.files.listing import walk
 
 T = TypeVar("T")
 list_files = walk  # Both ends must agree on a folder's files, so they share the worker's code.

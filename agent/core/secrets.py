@@ -10,7 +10,7 @@ from agent.core.placeholders import held
 from agent.core.profile import Profile, declared_secrets
 from agent.core.workspace import Workspace
 from agent.worker import secrets
-from agent.worker.files.outputs import MAX_SEARCHED_BYTES as MAX_SEARCHED_BYTES
+from agent.worker.secrets import MAX_SEARCHED_BYTES as MAX_SEARCHED_BYTES
 from agent.worker.secrets import as_printed as as_printed
 from agent.worker.secrets import find as find
 from agent.worker.secrets import hide as hide

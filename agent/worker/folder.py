@@ -1,4 +1,4 @@
-"""A run's folder on the host, which is the truth about the run."""
+"""A run's folder on the host, which holds all that is known about the run."""
 
 from __future__ import annotations
 
@@ -8,13 +8,14 @@ import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from agent.worker.locks import lock, try_lock
+from agent.worker.protocol import StoredOrder
 
 STREAMS = ("log.txt", "records.jsonl")
 OWN = ".run"  # Holds our files, apart from what a script writes as ../NAME.
-# Where they lie in a run that release 22abbdf started: beside `source`.
+# A run that release 22abbdf started is flat: it has our files beside `source`, and lacks these keys in its order.
 _FLAT_FILES = {
     *STREAMS,
     *("kit", "collected", "alive", "claim", "cancel", "supervisor.py", "supervisor.log"),
@@ -22,6 +23,8 @@ _FLAT_FILES = {
     *("job.sh", "job.json", "slurm.log", "stopped.json", "nodes", "telemetry"),
     *("carried", "carried.json", "outside.json", "followed", "fetched.json"),
 }
+_ADDED_KEYS: dict[str, Any] = {"project": "", "allow_crashes": False, "edited": [], "carried_links": {}, "views": {}}
+_ADDED_PARTS: dict[str, Any] = {"job": {"cluster": None, "without_gres": False}, "hooks": {"keeps_disk": False}}
 EMPTY_FOLDER = ".gpu-experiment-empty"  # A pushed file of this name only asks for its folder.
 BEAT_S = 5  # How often a supervisor dates the `alive` file, which tells when a lost run died.
 MAX_LISTED = 100  # Of the outputs that stay on the host.
@@ -33,7 +36,7 @@ ENDED = ("succeeded", "failed", "cancelled", "timed_out", "lost")
 
 
 def streams(nodes: int) -> list[str]:
-    """The files of a run that only grow, and so are fetched as it goes."""
+    """Return the files of a run that only grow, and so are fetched while it runs."""
     return [*STREAMS, *(telemetry_name(node) for node in range(nodes))]
 
 
@@ -54,6 +57,21 @@ def write_json(path: Path, value: object) -> None:
     os.replace(part, path)
 
 
+def read_end(path: Path, most_bytes: int) -> bytes:
+    with path.open("rb") as file:
+        file.seek(max(os.fstat(file.fileno()).st_size - most_bytes, 0))
+        return file.read(most_bytes)
+
+
+def data_root(workdir: str) -> Path:
+    return Path(workdir, "data")
+
+
+def _upgraded(stored: dict[str, Any]) -> StoredOrder:
+    parts = {key: added | stored[key] for key, added in _ADDED_PARTS.items() if stored.get(key)}
+    return cast(StoredOrder, _ADDED_KEYS | stored | parts)
+
+
 class RunFolder:
     def __init__(self, top: Path) -> None:
         self.is_flat = not (top / OWN).is_dir() and any((top / name).exists() for name in ("spec.json", "claim"))
@@ -65,6 +83,7 @@ class RunFolder:
         self.source = top / "source"  # The script's working directory.
         self.collected = self.path / "collected"
         self.cancel_marker = self.path / "cancel"
+        self._order: StoredOrder | None = None
 
     @classmethod
     def of(cls, workdir: str, run_id: str) -> RunFolder:
@@ -74,11 +93,32 @@ class RunFolder:
     def all_in(cls, workdir: str) -> Iterator[RunFolder]:
         return map(cls, Path(workdir).glob("runs/[!.]*"))
 
+    def find_order(self) -> StoredOrder | None:
+        """Return the run's order, or None if its files have not been put in place."""
+        if self._order is None and (stored := self.read("spec.json")):
+            self._order = _upgraded(stored)
+        return self._order
+
+    @property
+    def order(self) -> StoredOrder:
+        order = self.find_order()
+        assert order, f"{self.path} has no spec.json"
+        return order
+
+    @property
+    def is_job(self) -> bool:
+        return bool(self.find_order() and self.order["job"])
+
+    @property
+    def idle_watch(self) -> Path:
+        """The file that names the run whose supervisor will call `on_idle`. Several hosts may share a workdir."""
+        return self.top.with_name(f".idle-{os.uname().nodename}.json")
+
     def read(self, name: str) -> Any:
         return read_json(self.path / name)
 
     def read_fresh(self, name: str) -> Any:
-        """For a file that another node writes: opening its folder makes NFS forget that it was absent."""
+        """Read a file that another node writes. Opening its folder makes NFS forget that it was absent."""
         with contextlib.suppress(OSError):
             os.close(os.open((self.path / name).parent, os.O_RDONLY))
         return self.read(name)
@@ -87,7 +127,7 @@ class RunFolder:
         write_json(self.path / name, value)
 
     def keep_alive(self) -> int:
-        """A descriptor that marks the run as alive for as long as any process has it open."""
+        """Return a descriptor that marks the run as alive for as long as any process has it open."""
         fd = os.open(self.path / "alive", os.O_RDWR | os.O_CREAT, 0o600)
         lock(fd, fcntl.LOCK_SH)
         return fd
@@ -122,13 +162,14 @@ class RunFolder:
     def _locked(self, name: str) -> bool:
         # Unlike a pid, a lock cannot be mistaken for another process after a reboot.
         try:
-            with open(self.path / name, "r+b") as file:
+            # NFS needs write access for this lock, and a disk that has turned read-only refuses it.
+            with open(self.path / name, "r+b" if os.access(self.path / name, os.W_OK) else "rb") as file:
                 return not try_lock(file.fileno())
         except FileNotFoundError:
             return False
 
-    def status(self) -> dict[str, Any]:
-        """The run's state. Two more exist only here: "absent", and "unstarted" for an unclaimed folder."""
+    def direct_status(self) -> dict[str, Any]:
+        """Return the status of a run outside Slurm. It may also be "absent", or "unstarted" if nobody claimed it."""
         # The order matters. An owner is alive before it claims, and writes the exit record before it dies.
         claimed = self.claimed
         alive = self._locked("alive")

@@ -12,11 +12,12 @@ from pathlib import Path
 from agent.worker.protocol import WorkerError
 
 GPU_LOCKS = "/tmp/gpu-experiment-locks"
+CPU_LOCK = "cpu"
 _TICKET = "ticket-"
 
 
 def lock(fd: int, mode: int) -> None:
-    """On NFS, an exclusive lock needs a descriptor that is open for writing, and a shared one for reading."""
+    """Take an `flock`. On NFS, `fd` must be open for writing if it is exclusive, and for reading if it is shared."""
     try:
         fcntl.flock(fd, mode)
     except OSError as error:
@@ -88,7 +89,7 @@ class Locks:
             os.close(fd)
 
     def take(self, name: str) -> int | None:
-        """A descriptor that holds the lock, or None if it is held."""
+        """Return a descriptor that holds the lock, or None if another process holds it."""
         fd = self._open(name, create=True)
         if try_lock(fd):
             return fd
@@ -123,10 +124,10 @@ class Locks:
         assert self._ticket
         return sorted(name for name in os.listdir(self.path) if name.startswith(_TICKET) and name < self._ticket[0])
 
-    def unspoken(self, names: Sequence[str], ahead: Sequence[str]) -> list[str]:
-        """Those of the locks that no run ahead is waiting for."""
+    def not_reserved_by(self, tickets: Sequence[str], names: Sequence[str]) -> list[str]:
+        """Return those of the lock `names` that none of these tickets waits for."""
         left = list(names)
-        for name in ahead:
+        for name in tickets:
             if left:  # In a long queue the first ticket settles it.
                 with contextlib.suppress(OSError, WorkerError), open(self._open(name, create=False), "rb") as ticket:
                     if try_lock(ticket.fileno(), fcntl.LOCK_SH):

@@ -16,12 +16,12 @@ _HELD_BYTES = 2**14  # More than any secret with its name.
 
 
 def packed(variables: dict[str, str]) -> dict[str, str]:
-    """One variable that holds them all, so that a job's set-up, whose output is not masked, sees none by name."""
+    """Pack the variables into one, so that a job's set-up, whose output is not masked, sees none by name."""
     return {_CARRIER: base64.b64encode(json.dumps(variables).encode()).decode()} if variables else {}
 
 
 def unpack() -> dict[str, str]:
-    """Take them out of this process's environment."""
+    """Take the packed variables out of this process's environment."""
     text = os.environ.pop(_CARRIER, None)
     return json.loads(base64.b64decode(text)) if text else {}
 
@@ -38,20 +38,20 @@ class Masker:
         return secrets.hide(data, secrets.find(data, self.known))
 
     def feed(self, chunk: bytes) -> bytes:
-        """An empty chunk ends the stream."""
+        """Return what can be shown now. An empty chunk ends the stream."""
         data = self.held + chunk
         line = data.rfind(b"\n") + 1
         cut = max(line, data.rfind(b"\r", line) + 1, len(data) - _HELD_BYTES)
         return self._release(data, min(cut, _unfinished(data, self._of_several_lines)) if chunk else len(data), chunk)
 
     def pause(self) -> bytes:
-        """For a stream that has gone quiet, so that a progress bar or a prompt shows."""
+        """Release the unfinished line of a stream that has gone quiet, so that a progress bar or a prompt shows."""
         return self._release(self.held, _unfinished(self.held, self.known), b"")
 
     def _release(self, data: bytes, cut: int, more: bytes) -> bytes:
         spans = secrets.find(data, self.known)
         for start, end, _ in reversed(spans):
-            # A secret is kept with its name, and one that reaches the end, as a private key can, may go on.
+            # A secret is kept with its name, and one that reaches the end, as a private key can, may continue.
             if start - 200 < cut < end or (more and start < cut and end == len(data)):
                 earlier = max(data.rfind(b"\n", 0, start) + 1, start - 200)
                 cut = min(cut, earlier) if len(data) - start < 4 * _HELD_BYTES else max(cut, end)
@@ -60,7 +60,7 @@ class Masker:
 
 
 def _unfinished(data: bytes, values: list[bytes]) -> int:
-    """Where one of the values may begin, that the next chunk would complete."""
+    """Return where the data ends in the first part of one of the values, or its length if it does not."""
     starts = (
         at
         for value in values

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
 import json
 import os
@@ -15,11 +14,9 @@ from typing import Any
 from agent.worker.devices import gpus
 from agent.worker.devices.smi import Gpu
 from agent.worker.files.blobs import blob_path
-from agent.worker.locks import Locks
+from agent.worker.locks import CPU_LOCK, Locks
+from agent.worker.proc import cpu_name
 from agent.worker.protocol import Call, WorkerError, expand
-from agent.worker.run.waiting import CPU_LOCK
-from agent.worker.slurm import commands as slurm
-from agent.worker.slurm.jobs import ENDINGS
 
 TORCH_TIMEOUT_S = 120
 _TORCH_PROBE = """
@@ -37,14 +34,16 @@ print("\\n" + json.dumps(facts))
 
 
 def survey(call: Call, workdir: str, device: str, on_slurm: dict[str, Any] | None) -> dict[str, Any]:
-    """The host's facts and its state: free, held, busy, absent or broken. A login node needs no GPU."""
+    """Return the host's facts and its state: free, held, busy, absent or broken. A login node needs no GPU."""
     workdir = os.path.abspath(expand(workdir))
     found: list[Gpu] = []
     problem = cluster = None
     try:
         _require_folder(Path(workdir))
         if on_slurm:
-            cluster = slurm.survey(**on_slurm)
+            from agent.worker.slurm import commands
+
+            cluster = commands.survey(**on_slurm)
         else:
             found = _gpus_with_states(workdir) if device in ("cuda", "auto") else []
             if device == "auto":
@@ -54,9 +53,9 @@ def survey(call: Call, workdir: str, device: str, on_slurm: dict[str, Any] | Non
             state = "free" if any(gpu["state"] == "free" for gpu in found) else "held"
         else:
             state = "held" if not on_slurm and Locks(device, workdir).is_held(CPU_LOCK) else "free"
-    except WorkerError as refusal:
-        problem = refusal.as_json()
-        state = refusal.kind if refusal.kind in ("busy", "absent") else "broken"
+    except WorkerError as error:
+        problem = error.as_json()
+        state = error.kind if error.kind in ("busy", "absent") else "broken"
     return {
         "state": state,
         "problem": problem,
@@ -68,10 +67,6 @@ def survey(call: Call, workdir: str, device: str, on_slurm: dict[str, Any] | Non
         "os": f"{platform.system()} {platform.release()} {platform.machine()}",
         "cpu": cpu_name(),
     }
-
-
-def list_jobs(call: Call, cluster: str | None) -> list[dict[str, Any]]:
-    return [job for job in slurm.jobs(cluster) if job["state"] not in ENDINGS]
 
 
 def _gpus_with_states(workdir: str) -> list[Gpu]:
@@ -104,7 +99,7 @@ def _require(device: str, found: list[Gpu]) -> None:
         hidden = os.environ.get("CUDA_VISIBLE_DEVICES")
         why = "nvidia-smi and rocm-smi are missing, or list none"
         why = why if hidden is None else f"{why}, or CUDA_VISIBLE_DEVICES={hidden!r} hides them"
-        raise WorkerError("absent", f"No GPU was found: {why}.", f"Start the box with its GPU and driver. {to_cpu}")
+        raise WorkerError("absent", f"No GPU was found: {why}.", f"Start the host with its GPU and driver. {to_cpu}")
     if found and all(gpu["state"] == "busy" for gpu in found):
         reasons = "; ".join(f"GPU {gpu['index']} is busy: {gpu['reason']}" for gpu in found)
         raise WorkerError("busy", f"{reasons}.", "Wait for that job, or add --allow-busy and accept disturbed timings.")
@@ -114,19 +109,8 @@ def _is_apple_silicon() -> bool:
     return (platform.system(), platform.machine()) == ("Darwin", "arm64")
 
 
-def cpu_name() -> str:
-    with contextlib.suppress(OSError, subprocess.SubprocessError):
-        if platform.system() == "Darwin":
-            return subprocess.check_output(["sysctl", "-n", "machdep.cpu.brand_string"], text=True).strip()
-        with open("/proc/cpuinfo") as file:
-            for line in file:
-                if line.startswith("model name"):
-                    return " ".join(line.partition(":")[2].split())
-    return platform.machine()
-
-
 def probe_torch(call: Call, device: str, gpu: Gpu | None) -> dict[str, Any]:
-    """torch's versions. A kernel runs on a GPU only if it is free, and under its lock."""
+    """Return torch's versions. A kernel runs on a GPU only if it is free, and under its lock."""
     lock = Locks("cuda", "").take(gpus.lock_name(gpu)) if gpu else None
     target = "cpu" if device == "cuda" and lock is None else device
     try:
@@ -147,7 +131,7 @@ def probe_torch(call: Call, device: str, gpu: Gpu | None) -> dict[str, Any]:
 
 
 def check_syntax(call: Call, name: str, shell: bool, workdir: str, digest: str | None) -> str | bool | None:
-    """The script's first syntax error under the host's own Python or bash, if it has one.
+    """Return the script's first syntax error under the host's own Python or bash, if it has one.
 
     Given a digest, the script is a pushed file; False says that it is not there whole.
     """

@@ -78,7 +78,7 @@ class StoredOrder(RunOrder):
 
 
 class WorkerError(Exception):
-    """A failure that the user can act on."""
+    """A failure that the user can act on. The client raises it as a HostError."""
 
     def __init__(self, kind: str, message: str, hint: str) -> None:
         super().__init__(message)
@@ -98,12 +98,12 @@ def as_worker_error(error: Exception) -> WorkerError:
             return WorkerError("disk_full", f"The disk is full{where}.", f"Free some space, or {move} a larger disk.")
         if error.errno in (errno.EROFS, errno.EACCES, errno.EPERM, errno.ENOTDIR, errno.EEXIST):
             message = f"The workdir is read-only or not writable: {error.strerror}{where}."
-            return WorkerError("read_only", message, f"Mend its permissions, or {move} a writable folder.")
+            return WorkerError("read_only", message, f"Fix its permissions, or {move} a writable folder.")
     return WorkerError("worker", f"The worker failed: {error!r}.", "Try again; if it persists, report this message.")
 
 
 class Call:
-    """One request. `stopped` is set when the client loses interest."""
+    """One request. `stopped` is set when the client cancels it."""
 
     def __init__(self, number: int, body: bytes, program: bytes, send: Callable[..., None]) -> None:
         self.number, self.body, self.program = number, body, program

@@ -10,6 +10,7 @@ from itertools import islice
 from typing import NamedTuple
 
 SHORTEST = 4  # A shorter value is hidden only beside its name.
+MAX_SEARCHED_BYTES = 16 * 2**20  # Of one file that a run wrote.
 DISTINCT = 8  # A shorter value is hidden only where it stands alone, or it would garble words and figures.
 
 _PASSWORD = re.compile(r"pass(word|wd|phrase)$|(^ssh|(db|user|smtp|proxy|admin)_)pass$")
@@ -74,7 +75,7 @@ class Span(NamedTuple):
 
 
 def variable_for(name: str) -> str:
-    """`--hub-token`, `a.hub_token` and `hubToken` end alike."""
+    """Turn an option's name into a variable's: `--hub-token` and `hubToken` both give HUB_TOKEN."""
     words = re.findall(r"[A-Za-z0-9]+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name))
     return "_".join(words).upper().lstrip("0123456789_")
 
@@ -84,7 +85,7 @@ def is_password(name: str) -> bool:
 
 
 def is_secret(name: str, value: str) -> bool:
-    """Whether an option or a variable with this name and value is one."""
+    """Whether an option or a variable with this name and value is a secret."""
     words, value = variable_for(name).lower(), value.strip()
     if _NO_VALUE.match(value) or _HARMLESS.search(words):
         return False
@@ -113,7 +114,7 @@ def in_variables(variables: Mapping[str, str]) -> set[str]:
 
 
 def as_printed(values: Iterable[str]) -> list[bytes]:
-    """Also as Python and JSON escape them. One from a Windows file ends in a CR, which a script may strip."""
+    """Return the forms in which the values may be printed: stripped, and as Python and JSON escape them."""
     words = {value.strip() for value in values if len(value.strip()) >= SHORTEST}
     words = {word for word in words if not re.fullmatch(r"[\d.]{,5}", word)}  # It could be any figure of the log.
     words |= {form[1:-1] for word in words for form in (repr(word), json.dumps(word))}
@@ -121,7 +122,7 @@ def as_printed(values: Iterable[str]) -> list[bytes]:
 
 
 def find(data: bytes, known: Collection[bytes] = (), typed: bool = False) -> list[Span]:
-    """Where the secrets are, in order. In a `typed` command, a name alone is trusted further than in output."""
+    """Return where the secrets are, in order. In a `typed` command, a name alone is trusted further than in output."""
     spans = [span for value in known for span in _occurrences(data, value)]
     if list(_places(data, b" PRIVATE KEY")):
         spans += _named_groups(_PEM, data, 0, len(data))
@@ -157,18 +158,20 @@ def _occurrences(data: bytes, value: bytes) -> Iterator[Span]:
 
 
 def _places(data: bytes | bytearray, sign: bytes) -> Iterator[int]:
-    """From the end, which CPython searches two to five times faster. For a single byte it is faster still."""
+    """Yield where `sign` occurs, last first: CPython searches backwards two to five times faster."""
     at = len(data) if all(byte in data for byte in set(sign)) else 0
     while (at := data.rfind(sign, 0, at)) >= 0:
         yield at
 
 
 def _suspect_lines(data: bytes) -> Iterator[tuple[int, int]]:
-    """The patterns are a hundred times slower than a search, so they see only the lines that could match."""
+    """Yield the lines that could hold a secret. The patterns are a hundred times slower than these searches."""
     classes = bytearray(data).translate(_CLASSES)  # Twice as fast as for bytes.
-    places = [at for sign in (b"ssw", b"SSW", *[b"://"] * (b"@" in data)) for at in _places(data, sign)]
+    signs = (b"ssw", b"SSW", b"://") if b"@" in data else (b"ssw", b"SSW")
+    places = [at for sign in signs for at in _places(data, sign)]
     starts = (at + 1 for sign in (b" " + b"a" * 20, b"-" + b"a" * 12) for at in _places(classes, sign))
-    first = [*[0] * classes.startswith(b"a" * 20), *islice(starts, 16)]
+    first = [0] if classes.startswith(b"a" * 20) else []
+    first += islice(starts, 16)
     lower = data.lower() if first else b""
     # Where each line has a long id, it is quicker to look for the hints first.
     if len(first) < 16 or any(next(_places(lower, hint), None) is not None for hint in _HINTS):
@@ -196,7 +199,8 @@ def _assigned(data: bytes, start: int, end: int, typed: bool) -> Iterator[Span]:
         value = os.fsdecode(match[group])
         if group == "c":  # In a list or a mapping it ends with its item, but a password may have any character.
             in_braces = b"{" in data[max(match.start() - 200, start) : match.start()]
-            value = re.split(NEXT_ITEM + r"|}+$" * in_braces if is_password(name) else r"[,}\]]", value)[0]
+            password_end = NEXT_ITEM + r"|}+$" if in_braces else NEXT_ITEM
+            value = re.split(password_end if is_password(name) else r"[,}\]]", value)[0]
         between = data[match.end() : match.start(group)]
         has_sign = bool(between.strip(b" \t\n\\\"'"))
         is_given = has_sign or (not value.startswith("-") if name.startswith("--") else looks_random(value))

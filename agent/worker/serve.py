@@ -2,64 +2,67 @@
 
 from __future__ import annotations
 
+import importlib
 import os
+import sys
 import threading
 import time
-from collections.abc import Callable
 from typing import Any
 
-from agent.worker import frames, inventory, probe
-from agent.worker import shell as commands
-from agent.worker.files import blobs, carry, cleaning, datasets, outputs, stream
+from agent.worker import frames
 from agent.worker.protocol import Call, as_worker_error
-from agent.worker.run import hooks, launcher
 
 READ_FD, WRITE_FD = 3, 4
-
-
-def _configure(call: Call, env: dict[str, str]) -> None:
-    os.environ.update(env)
-
-
-OPERATIONS: dict[str, Callable[..., Any]] = {
-    "configure": _configure,
-    "survey": probe.survey,
-    "probe_torch": probe.probe_torch,
-    "compile": probe.check_syntax,
-    "lacking": blobs.lacking,
-    "missing": blobs.missing,
-    "put": blobs.put,
-    "start": launcher.start,
-    "cancel": launcher.cancel,
-    "sync": stream.sync,
-    "list_runs": cleaning.list_runs,
-    "remove": cleaning.remove,
-    "list_jobs": probe.list_jobs,
-    "fetch": stream.fetch,
-    "end_of_log": outputs.end_of_log,
-    "unfetched": hooks.unfetched,
-    "fetched": hooks.mark_fetched,
-    "carried": carry.count,
-    "inventory": inventory.inventory,
-    "find_nvcc": inventory.find_nvcc,
-    "missing_imports": inventory.missing_imports,
-    "data_look": datasets.look,
-    "data_begin": datasets.begin,
-    "data_put": datasets.put,
-    "data_commit": datasets.commit,
-    "data_remove": datasets.remove,
-    "data_exists": datasets.exists,
-    "exec": commands.execute,
-    "exec_feed": commands.feed,
-    "exec_resize": commands.resize,
+# Each is a module and a function in it. The worker is compiled on every connection, so a module loads on first use.
+OPERATIONS = {
+    "configure": "serve.configure",
+    "survey": "probe.survey",
+    "probe_torch": "probe.probe_torch",
+    "compile": "probe.check_syntax",
+    "lacking": "files.blobs.lacking",
+    "missing": "files.blobs.missing",
+    "put": "files.blobs.put",
+    "start": "run.launcher.start",
+    "cancel": "run.launcher.cancel",
+    "sync": "files.stream.sync",
+    "fetch": "files.stream.fetch",
+    "end_of_log": "files.stream.end_of_log",
+    "list_runs": "files.cleaning.list_runs",
+    "remove": "files.cleaning.remove",
+    "list_jobs": "slurm.jobs.list_unfinished",
+    "unfetched": "run.hooks.unfetched",
+    "fetched": "run.hooks.mark_fetched",
+    "carried": "files.carry.count",
+    "inventory": "inventory.inventory",
+    "find_nvcc": "inventory.find_nvcc",
+    "missing_imports": "inventory.missing_imports",
+    "data_look": "files.datasets.look",
+    "data_begin": "files.datasets.begin",
+    "data_put": "files.datasets.put",
+    "data_commit": "files.datasets.commit",
+    "data_remove": "files.datasets.remove",
+    "data_exists": "files.datasets.exists",
+    "exec": "shell.execute",
+    "exec_feed": "shell.feed",
+    "exec_resize": "shell.resize",
 }
 # These finish before the next request is read, so a client can send what depends on them without waiting.
 IN_ORDER = {"configure", "put", "data_put"}
 
 
+def configure(call: Call, env: dict[str, str]) -> None:
+    os.environ.update(env)
+
+
+def load(operation: str) -> Any:
+    module, _, function = OPERATIONS[operation].rpartition(".")
+    return getattr(importlib.import_module(f"agent.worker.{module}"), function)
+
+
 def _leave() -> None:
-    """The client is gone. Runs belong to their supervisors and go on."""
-    commands.hang_up_all()
+    """Exit, since the client is gone. Runs belong to their supervisors and continue."""
+    if hang_up := getattr(sys.modules.get("agent.worker.shell"), "hang_up_all", None):
+        hang_up()
     os._exit(0)
 
 
@@ -80,7 +83,7 @@ class Server:
 
     def answer(self, call: Call, operation: str, arguments: dict[str, Any]) -> None:
         try:
-            self.send({"id": call.number, "result": OPERATIONS[operation](call, **arguments)})
+            self.send({"id": call.number, "result": load(operation)(call, **arguments)})
         except Exception as error:
             self.send({"id": call.number, "error": as_worker_error(error).as_json()})
         finally:

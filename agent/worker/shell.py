@@ -12,12 +12,12 @@ import subprocess
 import termios
 from typing import Any
 
-from agent.worker.files.outputs import data_root
+from agent.worker.folder import data_root
 from agent.worker.frames import CHUNK_BYTES
 from agent.worker.masker import Masker
 from agent.worker.protocol import Call, expand
 from agent.worker.pulse import Pulse
-from agent.worker.run.ranks import path_with_python
+from agent.worker.run.processes import path_with_python
 from agent.worker.secrets import in_variables
 
 TICK_S = 0.1
@@ -52,9 +52,8 @@ def execute(call: Call, workdir: str, argv: list[str], secrets: dict[str, str], 
     try:
         call.emit("started", pid=child.pid)
         # Masking holds back an unfinished line, which would delay the echo of a person's typing.
-        _relay(
-            call, child, outputs, None if terminal else [*secrets.values(), *in_variables(env)], Pulse.of_host(workdir)
-        )
+        hidden = None if terminal else [*secrets.values(), *in_variables(env)]
+        _relay(call, child, outputs, hidden, Pulse.of_host(workdir))
     finally:
         if child.poll() is None:
             _hang_up(child.pid)

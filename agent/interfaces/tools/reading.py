@@ -16,8 +16,7 @@ from agent.core.secrets import known_secrets
 from agent.core.store import RunStore
 from agent.core.workspace import Workspace
 from agent.runs.policy import ModelPolicy
-from agent.worker.files.outputs import MAX_SEARCHED_BYTES
-from agent.worker.secrets import as_printed, find, hide
+from agent.worker.secrets import MAX_SEARCHED_BYTES, as_printed, find, hide
 
 # As JSON. MCP sends a reply twice, as text and as structure, and both together should stay short.
 PIECE_CHARS = 3000

@@ -15,7 +15,7 @@ from agent.hosts.client import DataPlace, HostClient
 from agent.hosts.pool import Pool
 from agent.runs.upload import datasets
 from agent.runs.upload.listing import Listing
-from agent.worker.files.views import OF_A_PROJECT
+from agent.worker.files.versions import OF_A_PROJECT
 
 
 @dataclass

@@ -7,6 +7,7 @@ from pathlib import Path
 from agent.worker.devices import smi
 from agent.worker.devices.amd_throttle import Throttle
 from agent.worker.devices.smi import Gpu, Reading
+from agent.worker.proc import read_file
 
 DRM = Path("/sys/class/drm")
 NEAR_C = 5
@@ -27,15 +28,8 @@ class Amd:
         pass
 
 
-def _bytes(path: Path) -> bytes:
-    try:
-        return path.read_bytes()
-    except OSError:
-        return b""
-
-
 def _text(path: Path) -> str:
-    return _bytes(path).decode(errors="replace").strip()
+    return read_file(path).decode(errors="replace").strip()
 
 
 def _read(card: Path, monitor: Path | None, throttle: Throttle) -> Reading:
@@ -57,7 +51,7 @@ def _read(card: Path, monitor: Path | None, throttle: Throttle) -> Reading:
         "slowdown_c": first(monitor, 1e3, f"{sensor}_crit"),
         "clock_mhz": first(monitor, 1e6, "freq1_input"),
         "memory_clock_mhz": first(monitor, 1e6, "freq2_input"),
-        "throttle": throttle.read(_bytes(card / "gpu_metrics"), is_hot),
+        "throttle": throttle.read(read_file(card / "gpu_metrics"), is_hot),
         "ecc": bool(errors) or None,
         "ecc_corrected": smi.number(errors.get("ce")),
         "ecc_uncorrected": smi.number(errors.get("ue")),

@@ -1,4 +1,4 @@
-"""Asks the vendor's tool which GPUs this process may use. "There is none" and "cannot ask" stay apart."""
+"""Asks the vendor's tool which GPUs this process may use. Having none and failing to answer are told apart."""
 
 from __future__ import annotations
 
@@ -69,7 +69,7 @@ def _read_nvidia(tool: str) -> list[Gpu]:
     gpus = smi.parse_nvidia_gpus(text)
     if code or not gpus:
         cause, hint = _NVIDIA_FAULTS.get(
-            code, ("it lists no GPU", "Run nvidia-smi on the host, and mend what it says.")
+            code, ("it lists no GPU", "Run nvidia-smi on the host, and fix what it reports.")
         )
         raise WorkerError("broken", f"nvidia-smi exited with {code}: {cause}. It said: {_gist(text)}", hint)
     for process in smi.parse_nvidia_processes(listed):

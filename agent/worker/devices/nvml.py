@@ -1,6 +1,6 @@
-"""A program of its own, because a call into a wedged driver cannot be interrupted.
+"""Prints one JSON list of readings a second, for the GPUs whose UUIDs it is given. It exits if NVML is not there.
 
-For the GPUs whose UUIDs it is given, it prints one JSON list of readings a second. It exits if NVML is not there.
+It is a program of its own, because a call into a stuck driver cannot be interrupted.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ def _versioned(kind: Any, version: int) -> Any:
     return kind(version=ctypes.sizeof(kind) | version << 24)
 
 
-class Device:
+class NvmlDevice:
     def __init__(self, library: Any, uuid: str) -> None:
         self._library, self._own, self._card = library, c_void_p(), c_void_p()
         if library.nvmlDeviceGetHandleByUUID(uuid.encode(), byref(self._own)):
@@ -66,11 +66,9 @@ class Device:
         if threshold := self._get("TemperatureThreshold", SLOWDOWN):
             return threshold
         margin, now = _versioned(_Margin, 1), self._get("Temperature", 0)
-        return (
-            None
-            if now is None or self._call("MarginTemperature", self._card, byref(margin))
-            else now + int(margin.degrees)
-        )
+        if now is None or self._call("MarginTemperature", self._card, byref(margin)):
+            return None
+        return now + int(margin.degrees)
 
     def read(self, slow_too: bool) -> dict[str, Any]:
         total, used = self._memory_mib()
@@ -107,7 +105,7 @@ def main(uuids: list[str]) -> None:
     library = ctypes.CDLL("libnvidia-ml.so.1")
     if library.nvmlInit_v2():
         sys.exit(1)
-    devices, started = [Device(library, uuid) for uuid in uuids], time.monotonic()
+    devices, started = [NvmlDevice(library, uuid) for uuid in uuids], time.monotonic()
     for tick in itertools.count():
         print(json.dumps([device.read(tick % SLOW_EVERY == 0) for device in devices]), flush=True)
         time.sleep(1 - (time.monotonic() - started) % 1)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib.util
 import json
 import os
 import subprocess
@@ -11,10 +12,11 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from agent.worker.devices import gpus, nvml, smi
+from agent.worker.devices import gpus, smi
 from agent.worker.devices.amd import Amd
 from agent.worker.devices.smi import Gpu, Reading
 
+_NVML = "agent.worker.devices.nvml"
 FRESH_S, SILENCE_S, LONGEST_PAUSE_S = 2.5, 10, 300
 
 
@@ -23,7 +25,8 @@ class Nvidia:
 
     def __init__(self, chosen: list[Gpu]) -> None:
         self._chosen = chosen
-        source = nvml.__spec__.loader.get_source(nvml.__name__)  # type: ignore[union-attr]
+        spec: Any = importlib.util.find_spec(_NVML)
+        source = spec.loader.get_source(_NVML)
         self._ways: list[tuple[list[str], Callable[[str], dict[int, Reading]]]] = [
             ([sys.executable, "-ISc", source, *(str(gpu["uuid"]) for gpu in chosen)], _from_nvml),
             *(self._by_smi(fields) for fields in smi.SENSOR_QUERIES),
@@ -41,7 +44,7 @@ class Nvidia:
         return [gpus.nvidia_smi() or "nvidia-smi", *query], parse
 
     def read(self) -> list[Reading]:
-        """Never blocks. A GPU with no fresh reading has an empty one, which leaves a gap."""
+        """Return the latest readings, without blocking. A GPU with no fresh reading gets an empty one."""
         now = time.monotonic()
         if self._child:
             self._listen(self._child, now)

@@ -14,7 +14,6 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
-from agent.worker.devices import sensors
 from agent.worker.devices.smi import Gpu
 from agent.worker.devices.tree import Tree, allowance
 
@@ -45,7 +44,7 @@ class Journal:
 
     def __init__(self, path: Path, budget_bytes: int, start: dict[str, Any]) -> None:
         self._path, self._budget, self._start = path, budget_bytes, start
-        self._size = path.stat().st_size if path.exists() else 0  # A requeued job goes on in the same file.
+        self._size = path.stat().st_size if path.exists() else 0  # A requeued job adds to the same file.
         self._samples: list[list[dict[str, Any]]] = []
         self._facts: dict[int, dict[str, Any]] = {}
         self._at_s = 0.0
@@ -59,7 +58,7 @@ class Journal:
     def flush(self) -> None:
         if not self._samples:
             return
-        lines: list[Any] = [self._start] * bool(self._start)
+        lines: list[Any] = [self._start] if self._start else []
         row: list[Any] = [round(self._at_s), len(self._samples)]
         for part, samples in enumerate(zip(*self._samples)):
             columns: dict[str, Any] = GPU_COLUMNS if part else NODE_COLUMNS
@@ -81,18 +80,20 @@ class Journal:
 
 
 class Telemetry:
-    def __init__(self, path: Path, nodes: int, gpus: list[Gpu]) -> None:
-        self._path, self._nodes, self._gpus = path, nodes, gpus
-        self._done, self._began, self._began_at = threading.Event(), time.monotonic(), time.time()
+    def __init__(self, path: Path, nodes: int, gpus: list[Gpu], now: Callable[[], float] = time.monotonic) -> None:
+        self._path, self._nodes, self._gpus, self._now = path, nodes, gpus, now
+        self._done, self._began, self._began_at = threading.Event(), now(), time.time()
         self._thread: threading.Thread | None = None
 
     def follow(self, leaders: Collection[int]) -> None:
-        self._thread = threading.Thread(target=self._sample, args=(Tree(leaders),), daemon=True)
+        self._thread = threading.Thread(target=self._sample, args=(Tree(leaders, self._now),), daemon=True)
         self._thread.start()
 
     def _sample(self, tree: Tree) -> None:
         if self._done.wait(2 * POLL_S):  # A trivial run is spared all the rest.
             return
+        from agent.worker.devices import sensors
+
         start = {"format": FORMAT, "type": "start", "at": self._began_at, "node": platform.node(), **allowance()}
         start["gpus"] = [{key: gpu[key] for key in ("index", "uuid", "name", "mig")} for gpu in self._gpus]
         start |= {"columns": list(NODE_COLUMNS), "gpu_columns": list(GPU_COLUMNS)}
@@ -113,7 +114,7 @@ class Telemetry:
 
     @property
     def _elapsed_s(self) -> float:
-        return time.monotonic() - self._began
+        return self._now() - self._began
 
     def stop(self) -> None:
         self._done.set()

@@ -2,59 +2,35 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import subprocess
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
+from agent.worker import proc
 from agent.worker.devices.smi import number
 
 PAGE_MIB = os.sysconf("SC_PAGE_SIZE") / 2**20
-TICKS = os.sysconf("SC_CLK_TCK")
 BUSY_CORES = 0.7
 NETWORK_FILE_SYSTEMS = ("nfs", "nfs4", "cifs", "smb3", "lustre", "gpfs", "beegfs", "ceph", "panfs", "fuse.sshfs")
 
 
-class Process(NamedTuple):
-    name: bytes
-    state: bytes
-    parent: int
-    session: int
-    cpu_s: float  # With that of the children it has reaped.
-
-
-def _bytes(path: str) -> bytes:
-    try:
-        with open(path, "rb", buffering=0) as file:
-            return file.read(4096)
-    except OSError:
-        return b""
-
-
-def read_process(pid: int) -> Process | None:
-    name, _, rest = _bytes(f"/proc/{pid}/stat").partition(b" (")[2].rpartition(b") ")
-    fields = rest.split()
-    if len(fields) < 15:
-        return None
-    return Process(name, fields[0], int(fields[1]), int(fields[3]), sum(map(int, fields[11:15])) / TICKS)
-
-
 class Tree:
-    def __init__(self, leaders: Collection[int]) -> None:
-        self._leaders, self._at, self._cpu_s = set(leaders), time.monotonic(), 0.0
-        self._members: dict[int, Process] = {}
+    def __init__(self, leaders: Collection[int], now: Callable[[], float] = time.monotonic) -> None:
+        self._leaders, self._now = set(leaders), now
+        self._at, self._cpu_s = now(), 0.0
+        self._members: dict[int, proc.ProcessStat] = {}
         self._others: set[int] = set()  # Each is read once, since a host may have thousands.
 
     def read(self) -> dict[str, Any]:
-        """Since the last reading. A worker is a fork of one of the processes, or a DataLoader's."""
-        before, elapsed_s, self._at = self._members, time.monotonic() - self._at, time.monotonic()
-        if not os.path.isdir("/proc/self"):
+        """Return the use since the last reading. A worker is a fork of one of the processes, or a DataLoader's."""
+        before, elapsed_s, self._at = self._members, self._now() - self._at, self._now()
+        if not proc.EXISTS:
             return self._by_ps(elapsed_s)
-        pids = {int(name) for name in os.listdir("/proc") if name.isdigit()}
-        found = {pid: process for pid in pids - self._others if (process := read_process(pid))}
+        pids = proc.pids()
+        found = {pid: process for pid in pids - self._others if (process := proc.stat(pid))}
         self._members = members = {p: one for p, one in found.items() if p in before or one.session in self._leaders}
         while joined := {p: one for p, one in found.items() if p not in members and one.parent in members}:
             members.update(joined)
@@ -62,7 +38,7 @@ class Tree:
         parents = {pid: members[one.parent].name for pid, one in members.items() if one.parent in members}
         workers = [pid for pid, parent in parents.items() if members[pid].name in (parent, b"pt_data_worker")]
         spent = [members[pid].cpu_s - (before[pid].cpu_s if pid in before else 0) for pid in workers]
-        pages = [[int(n) for n in _bytes(f"/proc/{pid}/statm").split()[1:3]] or [0, 0] for pid in members]
+        pages = [[int(n) for n in proc.read(pid, "statm").split()[1:3]] or [0, 0] for pid in members]
         # Libraries and shared memory are mapped by every process, and count once.
         held = sum(resident - shared for resident, shared in pages) + max((shared for _, shared in pages), default=0)
         return {
@@ -80,7 +56,7 @@ class Tree:
         return spent_s / elapsed_s
 
     def _by_ps(self, elapsed_s: float) -> dict[str, Any]:
-        """Where there is no /proc, as on macOS."""
+        """Ask `ps`, where there is no /proc, as on macOS."""
         try:
             listed = subprocess.run(["ps", "-Ao", "pgid=,rss=,time="], capture_output=True, text=True, timeout=5).stdout
             rows = [row for row in map(str.split, listed.splitlines()) if int(row[0]) in self._leaders]
@@ -90,16 +66,16 @@ class Tree:
             return {}
 
     def network_file(self, own_folder: str) -> str | None:
-        """A file of data that the processes have open on a network file system."""
-        with contextlib.suppress(OSError):
-            mounts = {row[1]: row[2] for row in map(str.split, Path("/proc/mounts").read_text().splitlines())}
-            for pid in list(self._members)[:16] if set(mounts.values()) & {*NETWORK_FILE_SYSTEMS} else ():
-                for descriptor in os.listdir(f"/proc/{pid}/fd")[:256]:
-                    path = Path(os.readlink(f"/proc/{pid}/fd/{descriptor}"))
-                    kind = next((mounts[str(parent)] for parent in path.parents if str(parent) in mounts), None)
-                    is_code = path.suffix in (".py", ".pyc", ".so") or path.is_relative_to(own_folder)
-                    if kind in NETWORK_FILE_SYSTEMS and not is_code:
-                        return f"{path.parent} ({kind})"
+        """Name the folder of a data file that the processes have open on a network file system."""
+        rows = map(str.split, os.fsdecode(proc.read_file("/proc/mounts")).splitlines())
+        mounts = {row[1]: row[2] for row in rows}
+        if set(mounts.values()).isdisjoint(NETWORK_FILE_SYSTEMS):
+            return None
+        for path in (Path(name) for pid in list(self._members)[:16] for name in proc.open_files(pid, 256)):
+            kind = next((mounts[str(parent)] for parent in path.parents if str(parent) in mounts), None)
+            is_code = path.suffix in (".py", ".pyc", ".so") or path.is_relative_to(own_folder)
+            if kind in NETWORK_FILE_SYSTEMS and not is_code:
+                return f"{path.parent} ({kind})"
         return None
 
 
@@ -109,7 +85,7 @@ def allowance() -> dict[str, Any]:
     memory_mib = os.sysconf("SC_PHYS_PAGES") * PAGE_MIB
 
     def limit(*names: str) -> list[float]:
-        words = b" ".join(_bytes(f"/sys/fs/cgroup/{name}") for name in names).split()
+        words = b" ".join(proc.read_file(f"/sys/fs/cgroup/{name}") for name in names).split()
         return [float(word) for word in words] if all(word.isdigit() for word in words) else []
 
     if len(quota := limit("cpu.max") or limit("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")) == 2:

@@ -10,7 +10,7 @@ import os
 import time
 from pathlib import Path
 
-from agent.worker.frames import CHUNK_BYTES
+from agent.worker.files.listing import file_digest
 from agent.worker.protocol import Call, WorkerError, expand
 from agent.worker.pulse import Pulse
 
@@ -35,21 +35,13 @@ def blob_path(workdir: str, digest: str) -> Path:
     return Path(workdir, "blobs", digest)
 
 
-def file_digest(path: Path) -> str:
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
-        while chunk := file.read(CHUNK_BYTES):
-            digest.update(chunk)
-    return digest.hexdigest()
-
-
 def lacking(call: Call, workdir: str, sizes: dict[str, int]) -> list[str]:
-    """The digests that the host lacks. A blob that a crash has spoilt counts as lacking. No file is made."""
+    """Return the digests that the host lacks or has damaged copies of. Nothing is created."""
     return [digest for digest, size in sizes.items() if not _is_whole(blob_path(expand(workdir), digest), size)]
 
 
 def _is_whole(blob: Path, size: int) -> bool:
-    """A power cut can leave the right number of zeros, so a blob is read again once after each boot."""
+    """Check a blob's size, and once after each boot its content: a power cut can leave it full of zeros."""
     if not blob.is_file() or (status := blob.stat()).st_size != size:
         return False
     if status.st_mtime < time.time() - time.monotonic():
@@ -61,7 +53,7 @@ def _is_whole(blob: Path, size: int) -> bool:
 
 
 def missing(call: Call, workdir: str, sizes: dict[str, int]) -> list[str]:
-    """The same, with the workdir made ready for them."""
+    """Return what `lacking` does, and prepare the workdir for those files."""
     make_workdir(workdir)
     _pulse(workdir).beat()
     for part in Path(workdir, "blobs").glob("*.part"):  # Left by an upload that was cut.

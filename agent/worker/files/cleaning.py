@@ -11,15 +11,16 @@ from pathlib import Path
 from typing import Any
 
 from agent.worker.files import outputs
-from agent.worker.files.blobs import file_digest
+from agent.worker.files.listing import file_digest, walk
 from agent.worker.folder import ENDED, STREAMS, RunFolder
 from agent.worker.protocol import Call
 from agent.worker.pulse import Pulse
-from agent.worker.run.launcher import DRAFT, status_of
+from agent.worker.run.launcher import DRAFT
+from agent.worker.run.status import status_of
 
 
 def list_runs(call: Call, workdir: str) -> list[str]:
-    # A start that was cut leaves one, perhaps with copies of checkpoints.
+    # An interrupted start leaves a draft, perhaps with copies of checkpoints.
     for draft in Path(workdir).glob(f"runs/{DRAFT}*"):
         with contextlib.suppress(OSError):
             if draft.is_dir() and draft.stat().st_mtime < time.time() - 24 * 3600:
@@ -28,11 +29,11 @@ def list_runs(call: Call, workdir: str) -> list[str]:
 
 
 def remove(call: Call, workdir: str, run_id: str, offsets: dict[str, int]) -> dict[str, Any]:
-    """The body is the JSON of the `digests` of the client's files, and of the `links` that it has on record."""
+    """Remove a run that the client has whole. The body is the JSON of the `digests` and `links` that it has."""
     folder, theirs, kept = RunFolder.of(workdir, run_id), json.loads(call.body), {"removed": False, "bytes": 0}
     if status_of(folder)["state"] not in (*ENDED, "unstarted"):
         return kept
-    _open_up(folder.top)
+    _make_writable(folder.top)
     streams = {name: (folder.path / name).stat().st_size for name in STREAMS if (folder.path / name).exists()}
     if not streams.items() <= offsets.items():
         return kept
@@ -46,7 +47,7 @@ def remove(call: Call, workdir: str, run_id: str, offsets: dict[str, int]) -> di
                 return {**kept, "problem": f"{path} differs from the fetched copy"}
     if not (links := outputs.links(folder, files)).items() <= theirs["links"].items():
         return {**kept, "links": links}
-    freed = sum(path.lstat().st_size for _, path in outputs.walk(folder.top))
+    freed = sum(path.lstat().st_size for _, path in walk(folder.top))
     try:
         shutil.rmtree(folder.top)
     except OSError as error:
@@ -54,8 +55,8 @@ def remove(call: Call, workdir: str, run_id: str, offsets: dict[str, int]) -> di
     return {"removed": True, "bytes": freed}
 
 
-def _open_up(root: Path) -> None:
-    """Caches, such as Go's, make their folders read-only."""
+def _make_writable(root: Path) -> None:
+    """Undo what caches such as Go's do, which make their folders read-only."""
     for parent, folders, _ in os.walk(root):
         for path in (Path(parent, name) for name in folders):
             if not (path.is_symlink() or os.access(path, os.R_OK | os.W_OK | os.X_OK)):

@@ -5,21 +5,20 @@ Versions share their unchanged files as hard links. What a cut push had sent wai
 
 from __future__ import annotations
 
-import contextlib
 import json
 import os
 import shutil
 from pathlib import Path
 from typing import Any
 
-from agent.worker.files import blobs, views
-from agent.worker.files.outputs import data_root, stamp, walk
-from agent.worker.folder import ENDED, RunFolder, read_json, write_json
+from agent.worker.files import blobs, versions
+from agent.worker.files.listing import file_digest, stamp, walk
+from agent.worker.folder import ENDED, RunFolder, data_root, read_json, write_json
 from agent.worker.frames import CHUNK_BYTES
 from agent.worker.locks import exclusive
 from agent.worker.protocol import Call, WorkerError, expand
 from agent.worker.pulse import Pulse
-from agent.worker.run.launcher import status_of
+from agent.worker.run.status import status_of
 
 
 def _raced() -> WorkerError:
@@ -34,17 +33,17 @@ def _version(link: Path) -> Path | None:
 class _Store:
     def __init__(self, workdir: str, name: str, project: str, or_any: bool = False) -> None:
         """With `or_any`, a project that has no such set starts from another's, so that equal files are not sent."""
-        self.workdir, qualified = os.path.abspath(expand(workdir)), views.OF_A_PROJECT.fullmatch(name)
+        self.workdir, qualified = os.path.abspath(expand(workdir)), versions.OF_A_PROJECT.fullmatch(name)
         self.name = qualified["name"] if qualified else name
         self.own = data_root(self.workdir) / (name if qualified else f"{name}@{project}")
-        self.link = views.link_for(self.workdir, name, project)
+        self.link = versions.link_for(self.workdir, name, project)
         self.link = self.links[0] if or_any and not self.link.is_symlink() else self.link
         self.path = self.link.with_name(".store") / self.name
         self.incoming = self.path / "incoming"
 
     @property
     def links(self) -> list[Path]:
-        return views.links_of(self.workdir, self.name)
+        return versions.links_of(self.workdir, self.name)
 
     @property
     def current(self) -> Path | None:
@@ -56,25 +55,30 @@ class _Store:
         return {**about, "path": str(current / "tree")} if current and about else None
 
     def intact(self) -> dict[str, list[Any]]:
-        """The files that are as they were pushed, each with the client's stamp, its digest and our stamp."""
-        current, found = self.current, {}
-        for name, entry in (read_json(current / "manifest.json") or {}).items() if current else ():
-            with contextlib.suppress(OSError):
-                status = os.lstat(f"{current}/tree/{name}")
-                if [status.st_mtime_ns, status.st_size] == entry[2]:
-                    found[name] = entry
+        """Return the files that are as they were pushed, each with the client's stamp, its digest and our stamp."""
+        current = self.current
+        if current is None:
+            return {}
+        found, tree = {}, f"{current}/tree/"
+        for name, entry in (read_json(current / "manifest.json") or {}).items():
+            try:
+                status = os.lstat(tree + name)
+            except OSError:
+                continue
+            if [status.st_mtime_ns, status.st_size] == entry[2]:
+                found[name] = entry
         return found
 
 
 def look(call: Call, workdir: str, name: str, project: str, own: bool = False) -> dict[str, Any] | None:
-    """What the project reaches under that name, if anything, and whether it is all still there."""
+    """Describe the data set that the name means to the project, if any, and say whether it is undamaged."""
     store = _Store(workdir, name, project)
     about = store.about() if store.link == store.own or not own else None
     return about and {**about, "intact": len(store.intact()) == about["files"]}
 
 
 def begin(call: Call, workdir: str, name: str, project: str) -> int:
-    """Send the client all that it need not send again. Returns the free bytes."""
+    """Tell the client which files the host has already, and return the free bytes."""
     store = _Store(workdir, name, project, or_any=True)
     blobs.make_workdir(store.workdir)
     if (latest := store.links[0]).exists() and not latest.is_symlink():
@@ -89,7 +93,7 @@ def begin(call: Call, workdir: str, name: str, project: str) -> int:
 
 
 def put(call: Call, workdir: str, name: str, project: str, pieces: list[list[Any]]) -> None:
-    """The body holds pieces of any number of files."""
+    """Stage the body, which holds pieces of any number of files."""
     store, body = _Store(workdir, name, project), memoryview(call.body)
     Pulse.of_host(store.workdir).beat()
     for key, offset, length in pieces:
@@ -146,7 +150,7 @@ def _build(store: _Store, tree: Path, plan: dict[str, list[Any]]) -> dict[str, l
         pulse.beat()
         source, target = f"{store.incoming}/{key}" if key else held[digest], tree / name
         # A part from an earlier push may have been through a power cut.
-        if os.path.getsize(source) != theirs[0] or (resumed and blobs.file_digest(Path(source)) != digest):
+        if os.path.getsize(source) != theirs[0] or (resumed and file_digest(Path(source)) != digest):
             os.unlink(source)
             raise _raced()
         try:
@@ -165,9 +169,10 @@ def _sweep(store: _Store) -> tuple[int, list[str]]:
     kept: set[Path] = set()
     for run in RunFolder.all_in(store.workdir) if old else ():
         if not (run.path / "exit.json").exists():
-            pinned = (run.read("spec.json") or {}).get("pinned", ())
+            pinned = run.order["pinned"] if run.find_order() else []
             used = {path for path in old if os.path.realpath(path / "tree") in pinned}
-            kept |= used if used and status_of(run)["state"] not in ENDED else set()
+            if used and status_of(run)["state"] not in ENDED:
+                kept |= used
     rescued = []
     for version in old - kept:
         rescued += _rescue(version, Path(store.workdir, "rescued", f"{store.name}-{version.name}"))
@@ -176,7 +181,7 @@ def _sweep(store: _Store) -> tuple[int, list[str]]:
 
 
 def _rescue(version: Path, place: Path) -> list[str]:
-    """What was written into a data set, as through $GPU_EXPERIMENT_DATA, may be the only copy."""
+    """Move to `place` what a script wrote into the data set, since that may be the only copy."""
     pushed = read_json(version / "manifest.json")
     for name, path in list(walk(version / "tree")) if pushed else ():
         if stamp(path) not in pushed.get(name, ()) and path.lstat().st_nlink == 1:
@@ -196,8 +201,8 @@ def remove(call: Call, workdir: str, name: str, project: str) -> dict[str, Any]:
         latest, *others = store.links
         if _version(latest) == version:
             latest.unlink(missing_ok=True)
-            for other in others[:1]:
-                latest.symlink_to(os.readlink(other))
+            if others:
+                latest.symlink_to(os.readlink(others[0]))
         shutil.rmtree(store.incoming, ignore_errors=True)
         in_use, rescued = _sweep(store)
     if not (in_use or others):
@@ -207,13 +212,13 @@ def remove(call: Call, workdir: str, name: str, project: str) -> dict[str, Any]:
 
 
 def listing(workdir: str, project: str) -> list[dict[str, Any]]:
-    """Each set by the name that reaches it from this project, which is NAME@PROJECT for some of the others'."""
-    links = views.visible(workdir, project)
+    """Describe each data set under the name that this project must use, which may be NAME@PROJECT."""
+    links = versions.visible(workdir, project)
     seen = set(map(_version, links.values()))
     links |= {link.name: link for link in sorted(data_root(workdir).glob("[!.]*@*")) if _version(link) not in seen}
     return [{**about, "name": name} for name in links if (about := _Store(workdir, name, project).about())]
 
 
 def exists(call: Call, path: str) -> bool:
-    """For data that was on the host already, such as a cluster's /scratch."""
+    """Whether the host has a folder of its own at this path, such as a cluster's /scratch."""
     return os.path.isdir(path)

@@ -11,13 +11,13 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from agent.worker.files import outputs
-from agent.worker.folder import BEAT_S, ENDED, MAX_LISTED, NOT_A_FILE, STARTING, RunFolder
+from agent.worker.files import collect, outputs
+from agent.worker.files.listing import Stamps, is_named, stamp
+from agent.worker.folder import BEAT_S, ENDED, MAX_LISTED, NOT_A_FILE, STARTING, RunFolder, read_end
 from agent.worker.frames import CHUNK_BYTES
 from agent.worker.protocol import Call
 from agent.worker.pulse import Pulse
-from agent.worker.run.launcher import is_job, status_of
-from agent.worker.slurm import jobs
+from agent.worker.run.status import status_of
 
 TICK_S = 0.02
 MAX_DELETED = 1000
@@ -31,18 +31,17 @@ def sync(
     workdir: str,
     run_id: str,
     offsets: dict[str, int],
-    have: dict[str, list[int]],
+    have: Stamps,
     follow: bool,
     max_bytes: int,
     max_files: int,
 ) -> dict[str, Any]:
     """Return the run's status: at once, or with `follow` when it has ended."""
     folder, told = RunFolder.of(workdir, run_id), None
-    in_job = is_job(folder)
     sender = _Sender(call, folder, have, max_bytes, max_files)
     while True:
         # Read before the streams, so that a run which has ended has no bytes still to come.
-        status = jobs.status(folder) if in_job else folder.status()
+        status = status_of(folder)
         if status != told:
             call.emit("status", status=status)
             told = status
@@ -51,29 +50,44 @@ def sync(
         for name in offsets:
             offsets[name] = sender.tail(folder.path, name, offsets[name])
         if status["state"] in ENDED:
-            if "ended_at" not in status and (folder.path / "before.json").exists():  # No supervisor saw it end.
-                died_ns = outputs.stamp(folder.path / ("exit.json" if in_job else "alive"))[0]
-                status["left_on_host"] = outputs.collect(folder, died_ns + 2e9 * BEAT_S)
-            files = outputs.readable(outputs.written(folder))
-            deleted = _deleted(folder, have.keys() - files.keys() - outputs.uncollected(folder, status).keys())
-            left = status.get("left_on_host", []) + sender.files(files)
-            outside = sorted({name.partition("/")[0] for name in outputs.outside(folder)})[:MAX_LISTED]
-            listed = {"left_on_host": _listed(left), "left_count": len(left), "outside": outside, "deleted": deleted}
-            return {**status, **listed, "links": dict(islice(outputs.links(folder, files).items(), MAX_DELETED))}
+            return _send_files(folder, status, sender, have)
         waits = status["state"] == "queued" and status.get("reason") != STARTING
-        pause_s = SLOW_TICK_S if in_job or waits else TICK_S
+        pause_s = SLOW_TICK_S if folder.is_job or waits else TICK_S
         if not follow or status["state"] not in ("queued", "running") or call.stopped.wait(pause_s):
             return status
 
 
+def _send_files(folder: RunFolder, status: dict[str, Any], sender: _Sender, have: Stamps) -> dict[str, Any]:
+    """Send the files of a run that has ended, and return its status with a list of those that stay."""
+    if "ended_at" not in status and (folder.path / "before.json").exists():  # No supervisor saw it end.
+        died_ns = stamp(folder.path / ("exit.json" if folder.is_job else "alive"))[0]
+        status["left_on_host"] = collect.copy_changed(folder, died_ns + 2e9 * BEAT_S)
+    files = outputs.readable(outputs.written(folder))
+    deleted = _deleted(folder, have.keys() - files.keys() - collect.uncollected(folder, status).keys())
+    left = status.get("left_on_host", []) + sender.files(files)
+    return status | {
+        "left_on_host": _listed(left),
+        "left_count": len(left),
+        "outside": sorted({name.partition("/")[0] for name in outputs.outside(folder)})[:MAX_LISTED],
+        "deleted": deleted,
+        "links": dict(islice(outputs.links(folder, files).items(), MAX_DELETED)),
+    }
+
+
+def end_of_log(call: Call, workdir: str, run_id: str, most_bytes: int) -> None:
+    """Send the end of a log that is too long to be fetched whole."""
+    with contextlib.suppress(FileNotFoundError):
+        call.emit("end", read_end(RunFolder.of(workdir, run_id).path / "log.txt", most_bytes))
+
+
 def fetch(
-    call: Call, workdir: str, run_id: str, pattern: str, have: dict[str, list[int]], max_bytes: int, max_files: int
+    call: Call, workdir: str, run_id: str, pattern: str, have: Stamps, max_bytes: int, max_files: int
 ) -> dict[str, Any]:
     """Send the files that match, whether or not the run has ended."""
     folder = RunFolder.of(workdir, run_id)
     status = status_of(folder)
-    files = outputs.readable({**outputs.uncollected(folder, status), **outputs.written(folder)})
-    wanted = {name: path for name, path in files.items() if outputs.is_named(pattern, name) or pattern == str(path)}
+    files = outputs.readable({**collect.uncollected(folder, status), **outputs.written(folder)})
+    wanted = {name: path for name, path in files.items() if is_named(pattern, name) or pattern == str(path)}
     sender = _Sender(call, folder, have, max_bytes, max_files)
     left = _listed(sender.files(wanted))
     # With no room for any, it only lists those that the client still lacks.
@@ -88,17 +102,17 @@ def fetch(
     }
 
 
-def _deleted(folder: RunFolder, only_at_home: set[str]) -> list[str]:
-    """What the run removed, of the files that were fetched while it ran and those that it was resumed with."""
+def _deleted(folder: RunFolder, only_on_client: set[str]) -> list[str]:
+    """Return what the run removed, of the files that were fetched while it ran and those that it was resumed with."""
     carried = {name: folder.top / name for name in folder.read("carried.json") or ()}
     gone = {
         name.removeprefix("source/") for name, path in outputs.readable(carried).items() if not os.path.lexists(path)
     }
-    return sorted(only_at_home | gone)[:MAX_DELETED]
+    return sorted(only_on_client | gone)[:MAX_DELETED]
 
 
 def _listed(left: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Links go last, or they could crowd out the files that would be lost with the host."""
+    """Shorten the list. Links go last, or they could crowd out the files that would be lost with the host."""
     return sorted(left, key=lambda file: file["reason"] == NOT_A_FILE)[:MAX_LISTED]
 
 
@@ -114,11 +128,11 @@ def _rank(name: str, size: int, alike: Counter[str]) -> tuple[int, ...]:
 
 
 class _Sender:
-    """`have` holds the stamps of the client's files, and gains those that are sent."""
+    """Sends files within limits. `have` holds the stamps of the client's files, and gains those that are sent."""
 
-    def __init__(self, call: Call, folder: RunFolder, have: dict[str, list[int]], max_bytes: int, max_files: int):
+    def __init__(self, call: Call, folder: RunFolder, have: Stamps, max_bytes: int, max_files: int):
         self._call, self._have, self._bytes_left, self._files_left = call, have, max_bytes, max_files
-        has_hooks = (folder.read("spec.json") or {}).get("hooks")
+        has_hooks = folder.find_order() and folder.order["hooks"]
         self._pulses = [Pulse(folder.path / "followed"), Pulse.of_host(folder.workdir)] if has_hooks else []
         self.changing: list[str] = []
 
@@ -139,7 +153,7 @@ class _Sender:
         return offset
 
     def files(self, paths: dict[str, Path]) -> list[dict[str, Any]]:
-        """Returns those that were left."""
+        """Send the files that fit in the limits, and return the others."""
         files, left = [], []
         for name, path in paths.items():
             with contextlib.suppress(FileNotFoundError):
@@ -147,17 +161,17 @@ class _Sender:
         alike = Counter(map(_pattern, paths))
         for status, name, path in sorted(files, key=lambda file: _rank(file[1], file[0].st_size, alike)):
             # By date too: a checkpoint that was fetched in mid-run is rewritten at the same size.
-            at_home = self._have.get(name) == [status.st_mtime_ns // 1000, status.st_size]
+            is_fetched = self._have.get(name) == [status.st_mtime_ns // 1000, status.st_size]
             if not stat.S_ISREG(status.st_mode):
                 reason = NOT_A_FILE
-            elif not at_home and (status.st_size > self._bytes_left or self._files_left <= 0):
+            elif not is_fetched and (status.st_size > self._bytes_left or self._files_left <= 0):
                 reason = "over the fetch limit"
             elif not os.access(path, os.R_OK):
                 reason = "not readable"
             else:
                 self._bytes_left, self._files_left = self._bytes_left - status.st_size, self._files_left - 1
                 with contextlib.suppress(FileNotFoundError):
-                    if not at_home:
+                    if not is_fetched:
                         self._file(name, path, status)
                 continue
             left.append({"path": str(path), "bytes": status.st_size, "reason": reason})

@@ -8,55 +8,26 @@ from __future__ import annotations
 
 import contextlib
 import os
-import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from agent.worker.files.outputs import Neighbours, data_root, stamp
-from agent.worker.folder import RunFolder, read_json
-from agent.worker.protocol import WorkerError
+from agent.worker.files.collect import Neighbours
+from agent.worker.files.listing import stamp
+from agent.worker.files.versions import manifest_of, visible
+from agent.worker.folder import RunFolder
+from agent.worker.protocol import StoredOrder, WorkerError
 
 COPIED_BYTES, COPIED_FILES = 4 * 2**20, 200
 DATA = ".data"  # The run's $GPU_EXPERIMENT_DATA: beside `source`, so that a new file in it is an output.
-OF_A_PROJECT = re.compile(r"(?P<name>.+)@(?P<project>[0-9a-f]{8})")
-# Under such a name, another project's data set is not the one that is meant.
-_GENERIC = re.compile(r"(?i)_?(data|data_?sets?|inputs?|raw|files|assets|cache|models?|weights|checkpoints?|数据集?)")
 
 
-def link_for(workdir: str, name: str, project: str) -> Path:
-    """`data/NAME@PROJECT` if the project has pushed it. Else `data/NAME`, unless that could be the wrong one."""
-    root = data_root(workdir)
-    own = root / (name if OF_A_PROJECT.fullmatch(name) else f"{name}@{project}")
-    versions = {os.readlink(link) for link in links_of(workdir, name)[1:]}
-    is_unclear = len(versions) > 1 or (versions and _GENERIC.fullmatch(name))
-    return own if own.is_symlink() or is_unclear or own.name == name else root / name
-
-
-def links_of(workdir: str, name: str) -> list[Path]:
-    """`data/NAME`, which leads to the latest push from any project, and then each project's link."""
-    named = (link for link in data_root(workdir).glob("*@*") if link.name.rpartition("@")[0] == name)
-    return [data_root(workdir) / name, *(link for link in named if OF_A_PROJECT.fullmatch(link.name))]
-
-
-def visible(workdir: str, project: str) -> dict[str, Path]:
-    """The data sets that the project reaches by a plain name."""
-    names = [link.name for link in data_root(workdir).glob("[!.]*")]
-    names = [match["name"] if (match := OF_A_PROJECT.fullmatch(name)) else name for name in names]
-    return {name: link for name in sorted(set(names)) if (link := link_for(workdir, name, project)).exists()}
-
-
-def _manifest(tree: str) -> dict[str, list[Any]] | None:
-    """None for a folder of the host's own, which is linked as it is."""
-    return read_json(Path(tree).with_name("manifest.json")) if Path(tree).match(".store/*/*/tree") else None
-
-
-def lay_out(draft: RunFolder, spec: dict[str, Any]) -> None:
-    """Adds to `spec` the `views` by their place, and the `pinned` versions, which must outlast the run."""
+def lay_out(draft: RunFolder, order: StoredOrder) -> None:
+    """Put the run's data sets in its folder, and record them in the order's `views` and `pinned`."""
     views: dict[str, str] = {}
-    for name, target in spec["links"].items():
-        place, manifest = draft.source / name, _manifest(target)
+    for name, target in order["links"].items():
+        place, manifest = draft.source / name, manifest_of(target)
         if not os.path.isdir(target):
             raise WorkerError("rejected", f"The data for {name} was replaced before the run started.", "Run it again.")
         is_view = manifest is not None and target not in views
@@ -68,18 +39,18 @@ def lay_out(draft: RunFolder, spec: dict[str, Any]) -> None:
             views[target] = name
         else:
             place.symlink_to(os.path.relpath(draft.source / views[target], place.parent) if target in views else target)
-    trees = {name: os.path.realpath(link) for name, link in visible(draft.workdir, spec["project"]).items()}
+    trees = {name: os.path.realpath(link) for name, link in visible(draft.workdir, order["project"]).items()}
     viewed = {os.path.realpath(tree): f"../source/{name}" for tree, name in views.items()}
     (draft.top / DATA).mkdir(exist_ok=True)
     for name, tree in trees.items():
         with contextlib.suppress(FileExistsError):  # The resumed run made a folder of that name.
             (draft.top / DATA / name).symlink_to(viewed.get(tree, tree))
-    spec["views"] = {name: tree for tree, name in views.items()}
-    spec["pinned"] = [*trees.values(), *viewed]
+    order["views"] = {name: tree for tree, name in views.items()}
+    order["pinned"] = [*trees.values(), *viewed]
 
 
 def _mirror(tree: str, manifest: dict[str, list[Any]], place: Path) -> None:
-    """What is there already, from a resumed run, stays."""
+    """Link or copy a data set's files into `place`. What a resumed run has there already stays."""
     for folder in {os.path.dirname(name) for name in manifest}:
         (place / folder).mkdir(parents=True, exist_ok=True)
     room = COPIED_BYTES
@@ -104,7 +75,7 @@ def _changed(name: str) -> WorkerError:
     return WorkerError("rejected", message, "Run it again: the push restores the file.")
 
 
-class _File(NamedTuple):
+class _ViewedFile(NamedTuple):
     name: str
     original: str  # In the data set.
     digest: str  # As it was pushed.
@@ -116,13 +87,13 @@ class _File(NamedTuple):
         return os.path.exists(self.original) and os.path.samestat(self.status, os.stat(self.original))
 
 
-def _files(folder: RunFolder) -> Iterator[_File]:
-    for place, tree in folder.read("spec.json").get("views", {}).items():
-        for name, (_, digest, pushed) in (_manifest(tree) or {}).items():
+def _files(folder: RunFolder) -> Iterator[_ViewedFile]:
+    for place, tree in folder.order["views"].items():
+        for name, (_, digest, pushed) in (manifest_of(tree) or {}).items():
             with contextlib.suppress(OSError):
                 status = os.stat(f"{folder.source}/{place}/{name}")
                 is_intact = [status.st_mtime_ns, status.st_size] == pushed
-                yield _File(f"{place}/{name}", f"{tree}/{name}", digest, status, is_intact)
+                yield _ViewedFile(f"{place}/{name}", f"{tree}/{name}", digest, status, is_intact)
 
 
 def require_intact(folder: RunFolder) -> None:

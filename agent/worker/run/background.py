@@ -1,18 +1,16 @@
-"""Tells work from what is merely running: among the processes that a script leaves behind, and on an idle box."""
+"""Tells work from what is merely running: among the processes that a script leaves behind, and on an idle host."""
 
 from __future__ import annotations
 
-import contextlib
 import os
 import re
 import signal
 import time
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import NamedTuple
 
-from agent.worker.devices.tree import read_process
-from agent.worker.run.crashes import Record
+from agent.worker import proc
+from agent.worker.run.crashes import ProcessRecord
 from agent.worker.run.processes import Family
 
 SETTLE_S = 0.3  # For `nohup python train.py &` to become Python.
@@ -30,17 +28,14 @@ _ENDLESS = re.compile(r"while +(true|:|sleep|kill|ps|nvidia-smi *[>;-]|\[+ *(1|t
 _LAUNCHER = re.compile(r"torchrun|torch\.distributed|deepspeed|accelerate|mpirun")
 
 
-class Job(NamedTuple):
+class BackgroundJob(NamedTuple):
     root: int
     pids: list[int]
     name: str
 
 
 def _read(pid: int, name: str) -> str:
-    try:
-        return Path(f"/proc/{pid}/{name}").read_text(errors="replace")
-    except OSError:
-        return ""
+    return proc.read(pid, name).decode(errors="replace")
 
 
 def _words(pid: int) -> list[str]:
@@ -50,13 +45,9 @@ def _words(pid: int) -> list[str]:
     return [os.path.basename(word) for word in words[: min(leading, 3)]] or [""]
 
 
-def _cpu_s(pid: int) -> float:
-    return process.cpu_s if (process := read_process(pid)) else 0
-
-
-def _jobs(members: Family, script: str) -> Iterator[Job]:
+def _jobs(members: Family, script: str) -> Iterator[BackgroundJob]:
     """Each tree of processes that has more in it than utilities."""
-    parents = {pid: process.parent if (process := read_process(pid)) else 0 for pid in members}
+    parents = {pid: process.parent if (process := proc.stat(pid)) else 0 for pid in members}
     trees: dict[int, list[int]] = {}
     for pid in members:
         root = pid
@@ -67,25 +58,22 @@ def _jobs(members: Family, script: str) -> Iterator[Job]:
         subshell = None
         for words in map(_words, sorted(pids, key=lambda pid: pid != root)):
             is_subshell = words[0].endswith("sh") and os.path.basename(script) in words
-            subshell = subshell or (Job(root, pids, SUBSHELL) if is_subshell else None)
+            subshell = subshell or (BackgroundJob(root, pids, SUBSHELL) if is_subshell else None)
             if words[0] and not (is_subshell or _UTILITY.fullmatch(words[0])):
-                yield Job(root, pids, " ".join(words)[:100])
+                yield BackgroundJob(root, pids, " ".join(words)[:100])
                 break
         else:
-            yield from filter(None, [subshell])
+            if subshell:
+                yield subshell
 
 
-def _listens(job: Job) -> bool:
+def _listens(job: BackgroundJob) -> bool:
     rows = [row.split() for table in ("tcp", "tcp6") for row in _read(job.root, f"net/{table}").splitlines()[1:]]
     listening = {f"socket:[{row[9]}]" for row in rows if row[3] == "0A"}
-    for descriptor in (path for pid in job.pids for path in Path(f"/proc/{pid}/fd").glob("*")):
-        with contextlib.suppress(OSError):
-            if os.readlink(descriptor) in listening:
-                return True
-    return False
+    return any(not listening.isdisjoint(proc.open_files(pid)) for pid in job.pids)
 
 
-def _is_accessory(job: Job, records: list[Record]) -> bool:
+def _is_accessory(job: BackgroundJob, records: list[ProcessRecord]) -> bool:
     """Whether the script did other work in Python while the job ran, and did not shield the job with `nohup`."""
     ignored = re.search(r"SigIgn:\s*(\w+)", _read(job.root, "status"))
     if ignored and int(ignored[1], 16) >> (signal.SIGHUP - 1) & 1:
@@ -100,8 +88,10 @@ def have_ended(pids: Iterable[int]) -> bool:
     return not any(_read(pid, "cmdline") for pid in pids)
 
 
-def sort_out(members: Family, script: str, text: str, records: list[Record]) -> tuple[list[Job], list[Job]]:
-    """The jobs to wait for, and those to end. A job that may be either is work if it keeps a CPU busy."""
+def classify(
+    members: Family, script: str, text: str, records: list[ProcessRecord]
+) -> tuple[list[BackgroundJob], list[BackgroundJob]]:
+    """Return the jobs to wait for, and those to end. A job that may be either is work if it keeps a CPU busy."""
     work, doubtful, others = [], [], []
     for job in _jobs(members, script):
         if _SERVICE.search(job.name) or (job.name == SUBSHELL and _ENDLESS.search(text)):
@@ -110,10 +100,10 @@ def sort_out(members: Family, script: str, text: str, records: list[Record]) -> 
             doubtful.append(job)
         else:
             work.append(job)
-    before = [sum(map(_cpu_s, job.pids)) for job in doubtful]
+    before = [sum(map(proc.cpu_s, job.pids)) for job in doubtful]
     time.sleep(LOOK_S if doubtful else 0)
     for job, spent_s in zip(doubtful, before):
-        is_busy = sum(map(_cpu_s, job.pids)) - spent_s > BUSY_CORES * LOOK_S
+        is_busy = sum(map(proc.cpu_s, job.pids)) - spent_s > BUSY_CORES * LOOK_S
         (work if is_busy or have_ended([job.root]) else others).append(job)
     return work, [job for job in others if "resource_tracker" not in job.name]
 
@@ -126,14 +116,14 @@ class Activity:
 
     def _readings(self) -> dict[int, tuple[float, int]]:
         home, found = f"\0HOME={os.environ.get('HOME')}\0", {}
-        for pid in (int(path.name) for path in Path("/proc").glob("[0-9]*")):
+        for pid in proc.pids():
             if home in f"\0{_read(pid, 'environ')}" and "/supervisor.py\0" not in _read(pid, "cmdline"):
                 written = re.search(r"^write_bytes: (\d+)", _read(pid, "io"), re.MULTILINE)
-                found[pid] = _cpu_s(pid), int(written[1]) if written else 0
+                found[pid] = proc.cpu_s(pid), int(written[1]) if written else 0
         return found
 
     def seen(self) -> bool:
-        """Since the last call."""
+        """Whether there has been activity since the last call."""
         before, elapsed_s = self._before, time.monotonic() - self._at
         self._at, self._before = time.monotonic(), self._readings()
         for pid, (spent_s, written) in self._before.items():

@@ -14,7 +14,7 @@ LEAST_PAUSE_S = 0.5
 class Clock:
     """A suspension stops the supervisor too, so it shows only afterwards: as a gap in the ticks, ended by SIGCONT.
 
-    Only the main thread may read it.
+    Only the main thread sees that signal, so other threads may call `now` and nothing else.
     """
 
     def __init__(self, in_job: bool) -> None:
@@ -42,13 +42,20 @@ class Clock:
                 self._gaps.append((before, self._ticked_at))
             return self._ticked_at
 
+    def now(self) -> float:
+        """Return `time.monotonic`, less the pauses. A gap counts as one until the main thread has judged it."""
+        now = self._tick()
+        with self._lock:
+            return now - sum(end - start for start, end in self._pauses + self._gaps if end <= now)
+
     def since(self, moment: float) -> float:
-        """The running time since a reading of `time.monotonic`."""
+        """Return the running time since a reading of `time.monotonic`."""
         now = self._tick()
         while self._gaps:
             time.sleep(TICK_S)  # For the signal's handler.
-            if self._continued_at >= (gap := self._gaps.pop(0))[0]:
-                self._pauses.append(gap)
+            with self._lock:
+                if self._continued_at >= (gap := self._gaps.pop(0))[0]:
+                    self._pauses.append(gap)
         return now - moment - sum(max(min(end, now) - max(start, moment), 0) for start, end in self._pauses)
 
     @property
@@ -57,5 +64,5 @@ class Clock:
 
     @property
     def suspended_s(self) -> float:
-        """As of the last reading."""
+        """The length of the pauses, as of the last reading."""
         return sum(end - start for start, end in self._pauses)

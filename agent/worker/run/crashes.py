@@ -18,7 +18,7 @@ _FATAL = {128 + signal.Signals[f"SIG{name}"]: f"SIG{name}" for name in ("SEGV", 
 _STOPPED = re.compile(r"(0|124|130|141|143|15)$|KeyboardInterrupt|BrokenPipeError")
 _PROBE = re.compile(r"\d+$|ImportError|ModuleNotFoundError|AssertionError")  # How `python -c` answers no.
 _HOUSEKEEPING = re.compile(r"pip[\d.]*|conda|hf|huggingface-cli|wandb|tensorboard|gpustat|nvitop|wait")
-_SAYS = re.compile(r"\s*(echo|printf)\b")
+_PRINTS = re.compile(r"\s*(echo|printf)\b")
 _WRAPPERS = (
     r"(?:(?:\w+=\S*|-\S*|\d\S*|time|env|nohup|stdbuf|timeout|numactl|taskset|[sm]\w*run|(?:ba)?sh|python\S*) +)*"
 )
@@ -39,13 +39,13 @@ trap '{ :; } 2>/dev/null' EXIT
 _TRAP_FIELDS = 9
 
 
-class Crash(NamedTuple):
+class HiddenCrash(NamedTuple):
     program: str
     what: str
     caught: bool  # The script says what to do if this program fails.
 
 
-class Record(NamedTuple):
+class ProcessRecord(NamedTuple):
     """What `witness` wrote of one process."""
 
     pid: int
@@ -55,41 +55,30 @@ class Record(NamedTuple):
     status: str | None  # None while it runs, and if it was killed.
 
 
-def records(folder: Path) -> list[Record]:
-    found: list[Record] = []
+def records(folder: Path) -> list[ProcessRecord]:
+    found: list[ProcessRecord] = []
     for path in folder.glob("[0-9]*-*[0-9]"):
         with contextlib.suppress(OSError, ValueError):
             found += _records_in(path)
     return found
 
 
-def _records_in(path: Path) -> list[Record]:
-    """Of a process and its forks."""
+def _records_in(path: Path) -> list[ProcessRecord]:
+    """Read the records of one process and its forks."""
     first, began_ns = map(int, path.name.split("-"))
     text, times, found = path.read_text(errors="replace"), (began_ns / 1e9, path.stat().st_mtime), {}
     for pid, program, status in re.findall(r"(?m)^(?:began|ended)\t(\d+)\t([^\t\n]*)\t?(.*)", text):
-        found[int(pid)] = Record(int(pid), program, *times, status or None)
+        found[int(pid)] = ProcessRecord(int(pid), program, *times, status or None)
     exits = path.with_suffix(".status")
     if first in found and exits.exists() and (codes := exits.read_bytes()):
         status = found[first].status  # An exception says more than its status.
-        found[first] = found[first]._replace(
-            status=status if codes[-1] and status not in (None, "0") else str(codes[-1])
-        )
+        if not codes[-1] or status in (None, "0"):
+            found[first] = found[first]._replace(status=str(codes[-1]))
     for fatal, frames in re.findall(r"(?m)^(Fatal Python error.*)\n((?:(?!Fatal|began|ended|wrote).*\n)*)", text):
         files = [name for name in re.findall(r'File "([^<"].*?)", line', frames) if "/lib/python" not in name]
         program = os.path.join(os.path.dirname(found[first].program), files[-1]) if files else found[first].program
-        found[-len(found)] = Record(0, os.path.normpath(program), *times, fatal)  # It may be any of them.
+        found[-len(found)] = ProcessRecord(0, os.path.normpath(program), *times, fatal)  # It may be any of them.
     return list(found.values())
-
-
-def written(folder: RunFolder) -> dict[str, list[int]]:
-    """When the run's Python processes opened each file outside its folder for writing."""
-    times: dict[str, list[int]] = {}
-    for path in folder.path.glob("witness/*/[0-9]*[0-9]"):
-        with contextlib.suppress(OSError):
-            for name, at_ns in re.findall(r"^wrote\t\d+\t(.*)\t(\d+)$", path.read_text(errors="replace"), re.MULTILINE):
-                times.setdefault(name, []).append(int(at_ns))
-    return times
 
 
 class Witnesses:
@@ -106,29 +95,32 @@ class Witnesses:
             variables |= {"BASH_ENV": str(self.path / "trap.sh")}
         return variables
 
-    def crashes(self, known: Collection[int], must_end: Collection[int], out_of_memory: bool) -> list[Crash]:
-        """`known` are processes that are alive, or whose status is known. Those in `must_end` may not just vanish."""
+    def crashes(self, known: Collection[int], must_end: Collection[int], out_of_memory: bool) -> list[HiddenCrash]:
+        """Return the programs that failed.
+
+        `known` are processes that are alive, or whose status is known. One in `must_end` with no status was killed.
+        """
         ended = [record for record in records(self.path) if record.pid not in known]
         failed = [*self._of_python(ended, must_end, out_of_memory), *self._of_bash()]
         text = self.scripts() if failed else ""
-        found: dict[str, Crash] = {}
+        found: dict[str, HiddenCrash] = {}
         for name, what, is_users in failed:
             if (is_users or name in text) and not _HOUSEKEEPING.fullmatch(name):
-                found.setdefault(name, Crash(name, what, _is_caught(name, text)))
+                found.setdefault(name, HiddenCrash(name, what, _is_caught(name, text)))
         return list(found.values())
 
     def is_users(self, program: str) -> bool:
         return program.startswith(f"{self._folder.source.resolve()}/") and "/site-packages/" not in program
 
-    def _of_python(self, ended: list[Record], must_end: Collection[int], oom: bool) -> Iterator[tuple[str, str, bool]]:
+    def _of_python(
+        self, ended: list[ProcessRecord], must_end: Collection[int], oom: bool
+    ) -> Iterator[tuple[str, str, bool]]:
         for pid, program, _, _, status in sorted(ended, key=lambda record: -record.began_s):  # Children first.
             if status is None and (pid in must_end or (oom and self.is_users(program))):
-                status = "it was killed" + " for using too much memory" * oom
+                status = "it was killed for using too much memory" if oom else "it was killed"
             if status is None or _STOPPED.match(status) or (program.startswith("-c") and _PROBE.match(status)):
                 continue
-            name = program[3:23].partition(" ")[0] if program.startswith("-m") else os.path.basename(program)
-            name = program[3:23] if program.startswith("-c") else name
-            if name:
+            if name := _short_name(program):
                 yield name, f"it exited with {status}" if status.isdigit() else status, self.is_users(program)
 
     def _of_bash(self) -> Iterator[tuple[str, str, bool]]:
@@ -139,15 +131,14 @@ class Witnesses:
             for status, command in zip(reversed(re.findall(r"\d+", statuses)), reversed(commands)):
                 word = "".join(re.sub(f"^{_WRAPPERS}", "", command).split()[:1]).strip("\"'")
                 is_program = re.match(r"[\w.][^$]*/|.*\.(py|sh)$", word) and " -c " not in command
-                is_stopped = _STOPPED.match(status) or (
-                    status == "137" and re.search(r"\btimeout .*(KILL|-s ?9)", command)
-                )
+                timed_out = status == "137" and re.search(r"\btimeout .*(KILL|-s ?9)", command)
+                is_stopped = _STOPPED.match(status) or timed_out
                 if word and not is_stopped and (is_program or int(status) in _FATAL):
                     how = f"was ended by {_FATAL[int(status)]}" if int(status) in _FATAL else f"exited with {status}"
                     yield os.path.basename(word), f"it {how}", True
 
     def scripts(self) -> str:
-        """The script, and the shell scripts that it may call, less their comments."""
+        """Return the text of the script and of the shell scripts that it may call, less their comments."""
         names = [self._script, *(name for name in self._folder.read("pushed.json") or () if name.endswith(".sh"))]
         texts = []
         for name in dict.fromkeys(names):
@@ -156,19 +147,38 @@ class Witnesses:
         return "\n".join(texts).replace("\\\n", " ")
 
 
+def _short_name(program: str) -> str:
+    if program.startswith("-m"):
+        return program[3:23].partition(" ")[0]
+    return program[3:23] if program.startswith("-c") else os.path.basename(program)
+
+
 def _is_caught(name: str, text: str) -> bool:
-    """Whether the script tests each call of the program, as in `PROGRAM || fallback`."""
-    unchecked = len(re.findall(r"subprocess\.(run|call|Popen)\(|os\.system\(", text)) - len(
-        re.findall(r"check ?= ?True", text)
-    )
-    if re.search(r"except\b.*CalledProcessError", text) and unchecked <= 0:
+    """Whether the script handles a failure of the program wherever it calls it."""
+    if _python_catches_all(text):
         return True
     statements = [statement for statement in re.split(r"[;\n]", text) if statement.strip()]
-    call = re.escape(name) + (".*" if "pipefail" in text else "[^|]*")  # A pipe after it hides its status.
-    tested = rf"{call}(\|\|(?! *\{{? *(exit|return|false)\b)|&& *(export )?\w+=)|^\s*(if|elif|until|while)\b.*{call}$"
-    calls = [
-        re.search(tested, statement) or (re.search(f"{call}$", statement) and "$?" in then and not _SAYS.match(then))
-        for statement, then in zip(statements, [*statements[1:], ""])
-        if name in statement and not _SAYS.match(statement)
+    # Without pipefail, a pipe after the program hides its status.
+    call = re.escape(name) + (".*" if "pipefail" in text else "[^|]*")
+    tested = [
+        _shell_tests(call, statement, following)
+        for statement, following in zip(statements, [*statements[1:], ""])
+        if name in statement and not _PRINTS.match(statement)
     ]
-    return bool(calls) and all(calls)
+    return bool(tested) and all(tested)
+
+
+def _python_catches_all(text: str) -> bool:
+    """Whether every subprocess is started with `check=True`, and the script catches the error that this raises."""
+    started = len(re.findall(r"subprocess\.(run|call|Popen)\(|os\.system\(", text))
+    checked = len(re.findall(r"check ?= ?True", text))
+    return checked >= started and bool(re.search(r"except\b.*CalledProcessError", text))
+
+
+def _shell_tests(call: str, statement: str, following: str) -> bool:
+    """Whether a shell statement, or the one that follows it, acts on the status of the pattern `call`."""
+    has_fallback = re.search(rf"{call}\|\|(?! *\{{? *(exit|return|false)\b)", statement)  # PROGRAM || other
+    sets_a_flag = re.search(rf"{call}&& *(export )?\w+=", statement)  # PROGRAM && ok=1
+    is_a_condition = re.search(rf"^\s*(if|elif|until|while)\b.*{call}$", statement)
+    reads_status = re.search(f"{call}$", statement) and "$?" in following and not _PRINTS.match(following)
+    return bool(has_fallback or sets_a_flag or is_a_condition or reads_status)

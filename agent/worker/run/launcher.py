@@ -13,12 +13,13 @@ import time
 from pathlib import Path
 from typing import Any
 
-from agent.worker.files import blobs, carry, outputs, views
+from agent.worker.files import blobs, outputs, views
+from agent.worker.files.listing import stamp, walk
 from agent.worker.folder import EMPTY_FOLDER, RunFolder
 from agent.worker.masker import packed
-from agent.worker.protocol import Call, WorkerError
+from agent.worker.protocol import Call, StoredOrder, WorkerError
 from agent.worker.run import processes
-from agent.worker.slurm import jobs
+from agent.worker.run.status import status_of
 
 START_TIMEOUT_S = 30
 DRAFT = ".draft-"
@@ -29,7 +30,7 @@ def start(
     workdir: str,
     run_id: str,
     files: dict[str, Any],
-    spec: dict[str, Any],
+    spec: StoredOrder,
     secrets: dict[str, str],
     confirm: bool,
 ) -> dict[str, Any]:
@@ -42,27 +43,21 @@ def start(
         lacking = blobs.missing(call, workdir, {file["digest"]: file["bytes"] for file in files.values()})
         if lacking:
             return {"missing": lacking}
-        # Times are reported on the client's clock: an offline box's own may be years off.
-        spec.update(submitted_ns=time.time_ns(), clock_offset_s=spec["client_time"] - time.time())
+        # Times are reported on the client's clock: an offline host's own may be years off.
+        spec["submitted_ns"], spec["clock_offset_s"] = time.time_ns(), spec["client_time"] - time.time()
         _lay_out(folder, files, spec, call.program)
-    if is_job(folder):
+    if folder.is_job:
+        from agent.worker.slurm import jobs
+
         jobs.submit(call, folder, packed(secrets))
     elif not folder.claimed:
-        child = _spawn(folder, packed(secrets))
+        child = _spawn(folder, packed(secrets), call.program)
         if confirm:
             _confirm(folder, child)
     return {"status": status_of(folder)}
 
 
-def is_job(folder: RunFolder) -> bool:
-    return bool((folder.read("spec.json") or {}).get("job"))
-
-
-def status_of(folder: RunFolder) -> dict[str, Any]:
-    return jobs.status(folder) if is_job(folder) else folder.status()
-
-
-def _lay_out(folder: RunFolder, files: dict[str, Any], spec: dict[str, Any], program: bytes) -> None:
+def _lay_out(folder: RunFolder, files: dict[str, Any], spec: StoredOrder, program: bytes) -> None:
     draft = RunFolder(Path(tempfile.mkdtemp(dir=folder.top.parent, prefix=DRAFT)))
     empty = [os.path.dirname(name) for name in files if os.path.basename(name) == EMPTY_FOLDER]
     files = {name: file for name, file in files.items() if os.path.basename(name) != EMPTY_FOLDER}
@@ -77,14 +72,16 @@ def _lay_out(folder: RunFolder, files: dict[str, Any], spec: dict[str, Any], pro
             # Dated back, so that a rewrite shows even where time stamps are coarse.
             os.utime(path, (time.time() - 10 - file["age_s"],) * 2)
         if spec["resume"]:
+            from agent.worker.files import carry
+
             carry.place(draft, RunFolder.of(folder.workdir, spec["resume"]), folder.run_id, spec)
         views.lay_out(draft, spec)
         for path in (draft.top.resolve() / name for name in empty):
             if os.path.realpath(path) == str(path):  # Linked data and a resumed run's files come first.
                 with contextlib.suppress(FileExistsError, NotADirectoryError):
                     path.mkdir(parents=True)
-        draft.write("pushed.json", {name: outputs.stamp(path) for name, path in outputs.walk(draft.source)})
-        draft.write("outside.json", {name: outputs.stamp(path) for name, path in outputs.outside(draft).items()})
+        draft.write("pushed.json", {name: stamp(path) for name, path in walk(draft.source)})
+        draft.write("outside.json", {name: stamp(path) for name, path in outputs.outside(draft).items()})
         draft.write("spec.json", spec)
         (draft.path / "spec.json").chmod(0o600)  # A job's has the profile's `setup`, which may hold a token.
         if spec["hooks"]:  # A short run may end before its client has begun to follow it.
@@ -97,14 +94,17 @@ def _lay_out(folder: RunFolder, files: dict[str, Any], spec: dict[str, Any], pro
             raise
 
 
-def _spawn(folder: RunFolder, carried_env: dict[str, str]) -> subprocess.Popen[bytes]:
+def _spawn(folder: RunFolder, carried_env: dict[str, str], program: bytes) -> subprocess.Popen[bytes]:
+    script = folder.path / "supervisor.py"
+    # Another release may have put the run in place, and its supervisor cannot use this one's modules.
+    flags = ["--compiled"] if script.read_bytes() == program else []
     alive = folder.keep_alive()  # Handed over, so that the run is never seen dead in between.
     try:
         with open(folder.path / "supervisor.log", "ab") as log, tempfile.TemporaryFile(dir=folder.path) as code:
             code.write(globals()["__loader__"].compiled())
             code.seek(0)
             child = subprocess.Popen(
-                [sys.executable, "-S", str(folder.path / "supervisor.py"), str(folder.top), "--compiled"],
+                [sys.executable, "-S", str(script), str(folder.top), *flags],
                 env={**os.environ, **carried_env},
                 stdin=code,
                 stdout=log,
@@ -134,10 +134,12 @@ def cancel(call: Call, workdir: str, run_id: str) -> None:
     # The folder is made if need be, which also stops a start that is still on its way.
     folder.path.mkdir(parents=True, exist_ok=True)
     folder.cancel_marker.touch()
-    if is_job(folder):
+    if folder.is_job:
+        from agent.worker.slurm import jobs
+
         return jobs.cancel(folder)
     claim = folder.claim()
     if claim is not None:
         os.close(claim)
     elif not folder.supervised and not folder.read("exit.json"):
-        processes.end(folder.mark, None, (folder.read("spec.json") or {}).get("grace_s", processes.GRACE_S))
+        processes.end(folder.mark, None, folder.order["grace_s"] if folder.find_order() else processes.GRACE_S)

@@ -37,7 +37,7 @@ class Nodes:
         return value
 
     def master(self, interrupted: Callable[[], object]) -> dict[str, Any] | None:
-        """Where the ranks meet. The port is one that the first node's kernel has just found free."""
+        """Return where the ranks meet. The port is one that the first node's kernel has just found free."""
         if self.index:
             found: dict[str, Any] | None = self._await("master", lambda: interrupted() or self.any_failed())
             return found

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import resource
+import shutil
 import signal
 import sys
 import time
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
+
+from agent.worker import proc
 
 MARK_VARIABLE = "GPU_EXPERIMENT_MARK"
 # A daemon may overwrite its environment, as redis does. So the mark is also kept in this limit, which every
@@ -34,7 +38,7 @@ def _limit_of(pid: int) -> int | None:
 
 @contextlib.contextmanager
 def marking(mark: str) -> Iterator[None]:
-    """Whatever is started meanwhile, by any thread, belongs to the run."""
+    """Mark every process that is started in this block, by any thread, as the run's."""
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError, ValueError):  # Under a lower hard limit, only the variable marks it.
             if sys.platform == "linux":
@@ -45,74 +49,53 @@ def marking(mark: str) -> Iterator[None]:
 
 
 def family(mark: str, leader: int | None, known: Family) -> Family:
-    """The live processes of a run. Empty where there is no /proc."""
+    """Return the live processes of a run. Empty where there is no /proc."""
     marker, limit = f"{MARK_VARIABLE}={mark}\0".encode(), _as_limit(mark)
     members: Family = {}
-    others: dict[int, tuple[int, bytes]] = {}
-    for folder in Path("/proc").glob("[0-9]*"):
-        try:
-            fields = (folder / "stat").read_bytes().rpartition(b") ")[2].split()
-            pid, parent, session, started = int(folder.name), int(fields[1]), int(fields[3]), fields[19]
-        except (OSError, IndexError):
+    others: dict[int, proc.ProcessStat] = {}
+    for pid in sorted(proc.pids()):
+        process = proc.stat(pid)
+        if process is None or process.state == b"Z":
             continue
-        if fields[0] == b"Z":
-            continue
-        if session == leader or known.get(pid) == started or _limit_of(pid) == limit or marker in _environment(folder):
-            members[pid] = started
+        is_known = process.session == leader or known.get(pid) == process.started
+        if is_known or _limit_of(pid) == limit or marker in proc.read(pid, "environ"):
+            members[pid] = process.started
         else:
-            others[pid] = parent, started
-    while children := [pid for pid, (parent, _) in others.items() if parent in members]:
-        members.update({pid: others.pop(pid)[1] for pid in children})
+            others[pid] = process
+    while children := [pid for pid, process in others.items() if process.parent in members]:
+        members.update({pid: others.pop(pid).started for pid in children})
     return members
 
 
-def _environment(folder: Path) -> bytes:
-    try:
-        return (folder / "environ").read_bytes()
-    except OSError:
-        return b""
-
-
 def _is_spared(pid: int, members: Family) -> bool:
-    """A script saves its checkpoint on SIGTERM, and must not be brought down meanwhile by a helper's death.
+    """Whether a process must not get SIGTERM yet, since its death could interrupt a script that is saving.
 
-    A fork of a live process, as a DataLoader's workers are, waits for its parent, and the reader of a pipe, as `tee`
-    is, for its writer. srun would kill its tasks.
+    A fork, such as a DataLoader's worker, waits for its parent to exit. The reader of a pipe, such as `tee`, waits for
+    its writer. srun would kill its tasks.
     """
-    with contextlib.suppress(OSError, IndexError):
-        name, _, rest = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")
-        parent = int(rest.split()[1])
-        if name.endswith(b"(srun"):
-            return True
-        own, parents = (Path(f"/proc/{number}/cmdline").read_bytes() for number in (pid, parent))
-        return (parent in members and own == parents) or _reads_from(pid, members)
-    return False
+    process = proc.stat(pid)
+    if process is None:
+        return False
+    is_fork = process.parent in members and proc.read(pid, "cmdline") == proc.read(process.parent, "cmdline")
+    return process.name == b"srun" or is_fork or _reads_from(pid, members)
 
 
 def _reads_from(pid: int, members: Family) -> bool:
-    source = _opened(pid, 0)
-    others = (other for other in members if other != pid)
-    return source.startswith("pipe:") and any(_opened(other, end) == source for other in others for end in (1, 2))
-
-
-def _opened(pid: int, descriptor: int) -> str:
-    try:
-        return os.readlink(f"/proc/{pid}/fd/{descriptor}")
-    except OSError:
-        return ""
+    source = proc.open_file(pid, 0)
+    outputs = (proc.open_file(other, end) for other in members if other != pid for end in (1, 2))
+    return source.startswith("pipe:") and source in outputs
 
 
 def end(mark: str, leader: int | None, grace_s: float = GRACE_S) -> None:
     """Send SIGTERM to each process once, then SIGKILL to what is left after the grace period."""
     members = family(mark, leader, {})
     # What a script starts while it saves, such as a tar, is left to finish.
-    untold, deadline = set(members), time.monotonic() + grace_s
-    if not os.path.isdir("/proc/self"):
-        untold = {-leader} if leader else set()
+    group = [-leader] if leader else []  # All that can be reached without /proc.
+    untold, deadline = set(members if proc.EXISTS else group), time.monotonic() + grace_s
     while time.monotonic() < deadline + GRACE_S:
         reached, late = False, time.monotonic() > deadline
         due = {pid for pid in untold if not _is_spared(pid, members)}
-        for target in members if os.path.isdir("/proc/self") else [-leader] if leader else []:
+        for target in members if proc.EXISTS else group:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.kill(target, signal.SIGTERM if target in due else signal.SIGKILL if late else 0)
                 reached = True
@@ -124,18 +107,25 @@ def end(mark: str, leader: int | None, grace_s: float = GRACE_S) -> None:
 
 
 def has_gpu_open(pid: int) -> bool:
-    with contextlib.suppress(OSError):
-        for descriptor in Path(f"/proc/{pid}/fd").iterdir():
-            with contextlib.suppress(OSError):
-                if os.readlink(descriptor).startswith(("/dev/nvidia", "/dev/kfd", "/dev/dxg")):
-                    return True
-    return False
+    return any(path.startswith(("/dev/nvidia", "/dev/kfd", "/dev/dxg")) for path in proc.open_files(pid))
 
 
 def oom_kills() -> int:
-    """How many processes the kernel has killed for memory since it booted."""
-    with contextlib.suppress(OSError):
-        for line in Path("/proc/vmstat").read_text().splitlines():
-            if line.startswith("oom_kill "):
-                return int(line.split()[1])
-    return 0
+    """Return how many processes the kernel has killed for memory since it booted."""
+    count = re.search(rb"(?m)^oom_kill (\d+)", proc.read_file("/proc/vmstat"))
+    return int(count[1]) if count else 0
+
+
+def path_with_python(spare: Path | None = None) -> str:
+    """Return a PATH on which a command's `python` is the profile's, even if that was given by its full name.
+
+    Debian has only `python3`, so there a link is made in `spare`.
+    """
+    folders, own = os.environ.get("PATH", os.defpath).split(os.pathsep), os.path.dirname(sys.executable)
+    path = os.pathsep.join(folders if own in folders else [own, *folders])
+    if spare is None or shutil.which("python", path=path):
+        return path
+    with contextlib.suppress(OSError):  # Another node may have come first.
+        spare.mkdir(exist_ok=True)
+        (spare / "python").symlink_to(sys.executable)
+    return f"{path}{os.pathsep}{spare}"

@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import select
-import shutil
 import subprocess
-import sys
 import threading
 import time
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import IO, Any
 
-from agent.worker.folder import RunFolder
+from agent.worker.folder import RunFolder, read_end
 from agent.worker.frames import CHUNK_BYTES
 from agent.worker.masker import Masker
 from agent.worker.run import processes
@@ -24,40 +21,8 @@ QUIET_MS = 200
 
 
 def log_path(folder: RunFolder, rank: int) -> Path:
-    """Each log has one writer, which a shared file system needs."""
+    """Return a rank's log. Each has one writer, which a shared file system needs."""
     return folder.path / "log.txt" if rank == 0 else folder.top / f"ranks/rank-{rank}.log"
-
-
-def path_with_python(spare: Path | None = None) -> str:
-    """A PATH on which a command's `python` is the profile's, even if that was given by its full name.
-
-    Debian has only `python3`, so there a link is made in `spare`.
-    """
-    folders, own = os.environ.get("PATH", os.defpath).split(os.pathsep), os.path.dirname(sys.executable)
-    path = os.pathsep.join(folders if own in folders else [own, *folders])
-    if spare is None or shutil.which("python", path=path):
-        return path
-    with contextlib.suppress(OSError):  # Another node may have come first.
-        spare.mkdir(exist_ok=True)
-        (spare / "python").symlink_to(sys.executable)
-    return f"{path}{os.pathsep}{spare}"
-
-
-def torchrun_variables(
-    run_id: str, node: int, nodes: int, per_node: int, master: dict[str, Any]
-) -> list[dict[str, str]]:
-    """What torchrun gives each of a node's processes."""
-    shared = {
-        "WORLD_SIZE": nodes * per_node,
-        "LOCAL_WORLD_SIZE": per_node,
-        "GROUP_RANK": node,
-        "GROUP_WORLD_SIZE": nodes,
-    }
-    shared |= {"MASTER_ADDR": master["address"], "MASTER_PORT": master["port"]}
-    common = {name: str(value) for name, value in shared.items()} | {"TORCHELASTIC_RUN_ID": run_id}
-    if per_node > 1:
-        common["OMP_NUM_THREADS"] = os.environ.get("OMP_NUM_THREADS", "1")
-    return [{**common, "RANK": str(node * per_node + local), "LOCAL_RANK": str(local)} for local in range(per_node)]
 
 
 class Ranks:
@@ -137,6 +102,5 @@ def quote_logs(folder: RunFolder, ranks: Sequence[int]) -> None:
     """Copy the ends of other ranks' logs into the main one, where a failure is looked for."""
     with log_path(folder, 0).open("ab") as main:
         for rank in filter(None, ranks):
-            with log_path(folder, rank).open("rb") as log:
-                log.seek(max(os.fstat(log.fileno()).st_size - QUOTED_BYTES, 0))
-                main.writelines(b"[rank %d] %s\n" % (rank, line) for line in log.read().splitlines())
+            lines = read_end(log_path(folder, rank), QUOTED_BYTES).splitlines()
+            main.writelines(b"[rank %d] %s\n" % (rank, line) for line in lines)

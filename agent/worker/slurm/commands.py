@@ -48,21 +48,16 @@ def output(*words: str) -> str:
 
 
 def on(clusters: str | None) -> list[str]:
-    """The option that sends a command to other clusters than the login node's."""
+    """Return the option that sends a command to other clusters than the login node's."""
     return [f"--clusters={clusters}"] if clusters else []
 
 
 def chosen_clusters(asked: str | None) -> str | None:
-    """Where sbatch would submit. It takes the first to start the job, if there are several."""
+    """Return where sbatch would submit. It takes the first to start the job, if there are several."""
     clusters = asked or os.environ.get("SLURM_CLUSTERS") or os.environ.get("SBATCH_CLUSTERS") or None
     if clusters == "all":
         return ",".join(output("sacctmgr", "--noheader", "--parsable2", "list", "clusters", "format=cluster").split())
     return clusters
-
-
-def own_job() -> str:
-    """The job that this process is in, as `sbatch --parsable` would name it."""
-    return f"{os.environ['SLURM_JOB_ID']};{os.environ.get('SLURM_CLUSTER_NAME', '')}"
 
 
 def gist(text: str) -> str:
@@ -70,7 +65,7 @@ def gist(text: str) -> str:
 
 
 def _gpu_counts(gres: str) -> dict[str, int]:
-    """`gpu:a100:2(S:2,7),gpu:4,nsight:1` by type, where no type is ""."""
+    """Count `gpu:a100:2(S:2,7),gpu:4,nsight:1` by type, where no type is ""."""
     counts: dict[str, int] = {}
     for item in re.sub(r"\([^)]*\)?", "", gres).split(","):
         if match := re.fullmatch(r"gpu(?::([^:]*))??(?::no_consume)?:(\d{1,6})", item):
@@ -79,7 +74,7 @@ def _gpu_counts(gres: str) -> dict[str, int]:
 
 
 def parse_gpu_types(text: str, partition: str | None) -> tuple[list[dict[str, Any]], list[str]]:
-    """The GPUs by type, and the partitions. sinfo lists a node once for each partition that it is in."""
+    """Return the GPUs by type, and the partitions. sinfo lists a node once for each partition that it is in."""
     rows = [row for row in map(str.split, text.splitlines()) if len(row) in (4, 5)]
     wanted = partition.split(",") if partition else None
     nodes = {row[0]: row for row in rows if wanted is None or row[-1] in wanted}
@@ -103,7 +98,7 @@ def survey(partition: str | None, cluster: str | None) -> dict[str, Any]:
 
 
 def jobs(clusters: str | None) -> list[dict[str, Any]]:
-    """The user's jobs, including those that ended in the last few minutes. An id is unique only in its cluster."""
+    """List the user's jobs, with those that ended in the last few minutes. An id is unique only in its cluster."""
     found, form = [], "|".join(QUEUE_FIELDS.values())
     for name in (clusters or "").split(","):
         options = (*on(name), "--all", "--noheader", f"--user={os.getuid()}", "--states=all", f"--format={form}")
@@ -115,7 +110,7 @@ def jobs(clusters: str | None) -> list[dict[str, Any]]:
 def recent_jobs(
     workdir: str, cluster: str | None, max_age_s: float, after: float
 ) -> tuple[list[dict[str, Any]] | None, float]:
-    """The jobs (None if Slurm did not answer) and when it was asked: within `max_age_s`, and `after` a time."""
+    """Return the jobs (None if Slurm did not answer) and when it was asked: within `max_age_s`, and `after` a time."""
     # Two clusters may share a home folder.
     path = Path(workdir, "runs", f".squeue-{socket.gethostname()}-{cluster or ''}.json")
     with _asking:
@@ -130,7 +125,7 @@ def recent_jobs(
 
 
 def accounted_state(job_id: str, cluster: str | None) -> str | None:
-    """None where accounting is off, or has not heard of the job."""
+    """Return the job's state from sacct. None where accounting is off, or does not know the job."""
     with contextlib.suppress(WorkerError):
         options = (*on(cluster), "--noheader", "--parsable2", "--allocations", "--format=State")
         words = output("sacct", *options, "-j", job_id).split()
@@ -139,11 +134,11 @@ def accounted_state(job_id: str, cluster: str | None) -> str | None:
 
 
 def parse_job_id(text: str) -> str | None:
-    """The id among whatever notices a site adds; None unless there is exactly one."""
+    """Find the id among whatever notices a site adds; None unless there is exactly one."""
     ids = {job_id for job_id, _ in _SUBMITTED.findall(text)}
     return ids.pop() if len(ids) == 1 else None
 
 
 def parse_cluster(text: str) -> str | None:
-    """sbatch names the job's cluster only if it was told where to submit."""
+    """Find the job's cluster, which sbatch names only if it was told where to submit."""
     return next((cluster for _, cluster in _SUBMITTED.findall(text) if cluster), None)

@@ -11,9 +11,9 @@ import time
 from pathlib import Path
 from typing import Any
 
-from agent.worker.folder import RunFolder
+from agent.worker.folder import RunFolder, read_end
 from agent.worker.locks import exclusive
-from agent.worker.protocol import Call, WorkerError
+from agent.worker.protocol import Call, JobOrder, WorkerError
 from agent.worker.slurm import commands as slurm
 
 POLL_S, ENDING_POLL_S = 15, 2
@@ -41,7 +41,7 @@ _AFTER_SIGTERM = {
     None: ("lost", "Slurm stopped the job, and no longer knows why; a node may have failed"),
 }
 # What slurmd writes in the job's output. With accounting off, nothing else outlasts MinJobAge.
-_LAST_WORDS = {
+_IN_THE_OUTPUT = {
     "TIMEOUT": "DUE TO TIME LIMIT",
     "PREEMPTED": "DUE TO PREEMPTION",
     "NODE_FAIL": "DUE TO NODE FAILURE|Node failure on",
@@ -52,9 +52,14 @@ _LAST_WORDS = {
 }
 
 
+def list_unfinished(call: Call, cluster: str | None) -> list[dict[str, Any]]:
+    return [job for job in slurm.jobs(cluster) if job["state"] not in ENDINGS]
+
+
 def submit(call: Call, folder: RunFolder, carried_env: dict[str, str]) -> None:
-    job = folder.read("spec.json")["job"]
-    if job["pull"] and not folder.read("job.json"):
+    job = folder.order["job"]
+    assert job
+    if job["pull"] and job["image"] and not folder.read("job.json"):
         _pull(call, job["pull"], Path(job["image"]))
     script = folder.path / "job.sh"
     with exclusive(folder.path / "alive"):
@@ -70,8 +75,9 @@ def submit(call: Call, folder: RunFolder, carried_env: dict[str, str]) -> None:
 
 
 def _look_up(folder: RunFolder) -> dict[str, Any] | None:
-    """The job's `id` and `cluster`."""
-    clusters = folder.read("spec.json")["job"].get("cluster")
+    """Find the `id` and `cluster` of the run's job, in the queue or in its claim."""
+    job = folder.order["job"]
+    clusters = job["cluster"] if job else None
     for entry in slurm.jobs(clusters):
         if entry["name"] == folder.run_id:
             return {"id": entry["id"], "cluster": entry["cluster"]}
@@ -79,7 +85,7 @@ def _look_up(folder: RunFolder) -> dict[str, Any] | None:
     return {"id": job_id, "cluster": clusters and (cluster or clusters)} if job_id else None
 
 
-def _sbatch(folder: RunFolder, script: Path, job: dict[str, Any], env: dict[str, str]) -> dict[str, Any]:
+def _sbatch(folder: RunFolder, script: Path, job: JobOrder, env: dict[str, str]) -> dict[str, Any]:
     # The script has the same flags, but SBATCH_ variables would outrank them there.
     done = slurm.command("sbatch", "--parsable", *job["flags"], script.name, cwd=folder.path, extra_env=env)
     said = slurm.gist(done.stderr or done.stdout)
@@ -88,18 +94,15 @@ def _sbatch(folder: RunFolder, script: Path, job: dict[str, Any], env: dict[str,
         hint = f"It asked for {asked}. Change that with --cpus, --memory and so on, or in [slurm]."
         raise WorkerError("rejected", f"Slurm refused the job: {said}", hint)
     job_id, cluster = slurm.parse_job_id(done.stdout), slurm.parse_cluster(done.stdout)
-    is_whole = job_id and (cluster or not job.get("cluster"))  # A site's wrapper may print the id alone.
-    found = {"id": job_id, "cluster": cluster} if is_whole and not done.returncode else None
-    for attempt in range(0 if found else LOOK_UPS):  # sbatch can time out on a job that was accepted.
+    is_whole = job_id and (cluster or not job["cluster"])  # A site's wrapper may print the id alone.
+    if is_whole and not done.returncode:
+        return {"id": job_id, "cluster": cluster}
+    for attempt in range(LOOK_UPS):  # sbatch can time out on a job that was accepted.
         time.sleep(LOOK_UP_PAUSE_S if attempt else 0)
         with contextlib.suppress(WorkerError):
             if found := _look_up(folder):
-                break
-    if found is None:
-        raise WorkerError(
-            "scheduler", f"sbatch gave no job id, and the queue has no such job: {said}", "Try again later."
-        )
-    return found
+                return found
+    raise WorkerError("scheduler", f"sbatch gave no job id, and the queue has no such job: {said}", "Try again later.")
 
 
 def _pull(call: Call, reference: str, image: Path) -> None:
@@ -124,7 +127,7 @@ def _pull(call: Call, reference: str, image: Path) -> None:
 
 
 def cancel(folder: RunFolder) -> None:
-    """The marker is already there, so a job that is submitted after this ends as soon as it starts."""
+    """Cancel the run's job. The cancel marker exists already, so a job that is submitted later ends at its start."""
     with exclusive(folder.path / "alive"):
         job = folder.read("job.json") or _look_up(folder)
         if job is None:
@@ -142,9 +145,7 @@ def _is_supervised(folder: RunFolder, job: dict[str, Any]) -> bool:
 
 
 def _grace_left_s(folder: RunFolder) -> float:
-    """A run from before there were grace periods has none."""
-    grace_s = folder.read("spec.json").get("grace_s")
-    return 0 if grace_s is None else folder.cancel_marker.stat().st_mtime + grace_s + VISIBLE_AFTER_S - time.time()
+    return folder.cancel_marker.stat().st_mtime + folder.order["grace_s"] + VISIBLE_AFTER_S - time.time()
 
 
 def status(folder: RunFolder) -> dict[str, Any]:
@@ -189,7 +190,7 @@ def _why_waiting(job: dict[str, Any], entry: dict[str, str] | None, stopped: boo
     if entry is None:
         return f"{name}; the scheduler does not answer"
     if entry["state"] in _PAUSED:
-        return f"{name} is suspended, and goes on when Slurm resumes it"
+        return f"{name} is suspended, and continues when Slurm resumes it"
     if entry["state"] in ("RUNNING", "CONFIGURING", "COMPLETING"):
         return f"{name} is {'being stopped or requeued' if stopped else 'starting'}"
     reason = "" if entry["reason"] in ("None", "") else f" ({entry['reason']})"
@@ -198,13 +199,13 @@ def _why_waiting(job: dict[str, Any], entry: dict[str, str] | None, stopped: boo
 
 
 def _settle(folder: RunFolder, job: dict[str, Any], ending: str | None, known: dict[str, Any]) -> dict[str, Any]:
-    """The job is over and no supervisor recorded why. Decide, and keep the verdict before Slurm forgets."""
+    """Decide how a job ended whose supervisor left no exit record, and store that before Slurm forgets."""
     said = _end_of_output(folder)
     if "over_at" not in job:
         accounted = None if ending else slurm.accounted_state(job["id"], job.get("cluster"))
         job.update(over_at=time.time(), ending=ending or (accounted if accounted in ENDINGS else None))
         folder.write("job.json", job)
-    written = next((name for name, words in _LAST_WORDS.items() if re.search(words, said)), None)
+    written = next((name for name, words in _IN_THE_OUTPUT.items() if re.search(words, said)), None)
     ending = "OUT_OF_MEMORY" if written == "OUT_OF_MEMORY" else job["ending"] or written
     has_output = (folder.path / "slurm.log").exists()
     was_pending = job.get("requeued") == known["attempt"] if known else not has_output
@@ -226,8 +227,8 @@ def _settle(folder: RunFolder, job: dict[str, Any], ending: str | None, known: d
 
 
 def _end_of_output(folder: RunFolder) -> str:
-    """What Slurm and the set-up printed in the job's last attempt."""
-    with contextlib.suppress(OSError), (folder.path / "slurm.log").open("rb") as log:
-        log.seek(max(os.fstat(log.fileno()).st_size - 2**16, 0))
-        return log.read().decode(errors="replace").rpartition("gpu-experiment: attempt\n")[2]
+    """Return what Slurm and the set-up printed in the job's last attempt."""
+    with contextlib.suppress(OSError):
+        text = read_end(folder.path / "slurm.log", 2**16).decode(errors="replace")
+        return text.rpartition("gpu-experiment: attempt\n")[2]
     return ""

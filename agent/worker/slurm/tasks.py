@@ -15,7 +15,7 @@ _OF_THE_STEP = re.compile(r"SLURM_(NTASKS.*|NPROCS|PROCID|LOCALID|GTIDS|TASK_PID
 
 
 def describe_tasks(env: dict[str, str], gpus: int, rank: dict[str, str], nodes: Nodes) -> dict[str, str]:
-    """srun starts one supervisor a node, and libraries would take its task variables for the script's.
+    """Return `env` with Slurm's task variables describing the script's processes, and not the supervisors.
 
     `rank` has torchrun's variables, or none for a script that is started once.
     """
