@@ -18,12 +18,10 @@ from agent.core.settings import edit_toml, read_text
 from agent.core.workspace import Workspace, asset
 from agent.hosts.conda import Environment, environments_with_torch
 from agent.hosts.ssh_line import parse_ssh_line
-from agent.hosts.transports.base import Ask, Transport, agrees, output_of
-from agent.hosts.transports.login import is_encrypted, public_text
-from agent.hosts.transports.openssh import OpenSsh
-from agent.hosts.transports.ssh import Ssh
-from agent.hosts.transports.ssh_client import log_in, trust_host
-from agent.hosts.transports.ssh_errors import UntrustedKey
+from agent.hosts.transports.base import Ask, LoginState, Transport, agrees, output_of
+from agent.hosts.transports.ssh.asyncssh_settings import is_encrypted, public_text
+from agent.hosts.transports.ssh.errors import UntrustedKey
+from agent.hosts.transports.ssh.transport import Ssh, trust_host
 
 OUR_KEY = "~/.ssh/gpu-experiment"
 _OFFER = "Install a key on the host, so that the password is not needed again?"
@@ -48,19 +46,19 @@ _SYSTEM = re.compile(r"/$|/(proc|sys|dev|run|etc|usr|var|boot)(/|$)|/tmp$")
 _CHOSEN = "`host add` chose {}, which outlives a stop."
 
 
-class Enrolment:
+class HostSetup:
     def __init__(self, workspace: Workspace, name: str, ask: Ask | None) -> None:
         if name == "local":
             raise UsageError("profile", "The name 'local' means this machine.", "Choose another, such as a16.")
         self._workspace, self._name, self._ask = workspace, name, ask
-        self._typed: dict[str, str] = {}
+        self._logins = LoginState(workspace, ask)
         self._path = profile_path(workspace, name)
         self._warnings: list[str] = []
 
     async def add(
         self, line: str, settings: dict[str, Any], like: str | None, conda: str | None, install_key: bool | None
     ) -> dict[str, Any]:
-        """The profile is saved first, so a box that is switched off can be added too."""
+        """Save the profile, and then complete it from the host. So a host that is switched off can be added too."""
         target = parse_ssh_line(line)
         if "key" in target and not target["key"].startswith("~"):
             target["key"] = os.path.abspath(target["key"])
@@ -80,7 +78,7 @@ class Enrolment:
                 ):
                     profile = await self._install_key(ssh, profile)
                 elif ssh.used_password and profile.key:
-                    self._warnings.append("This box does not know the profile's key. Add --install-key to fix that.")
+                    self._warnings.append("The host does not know the profile's key. Add --install-key to fix that.")
             finally:
                 await ssh.close()
         except HostError as error:
@@ -108,25 +106,24 @@ class Enrolment:
             write_atomically(self._path, text)
         return profile
 
-    async def _connect(self, profile: Profile) -> "Ssh | OpenSsh":
-        login = self._workspace, profile, self._ask, self._typed
+    async def _connect(self, profile: Profile) -> Ssh:
         try:
-            return await log_in(*login)
-        except HostError as error:
-            if not isinstance(error, UntrustedKey) or not agrees(self._ask, f"{error.message} Trust it?"):
+            return await Ssh.open(profile, self._logins)
+        except UntrustedKey as error:
+            if not agrees(self._ask, f"{error.message} Trust it?"):
                 raise
-        await trust_host(*login)
-        return await log_in(*login)
+        await trust_host(profile, self._logins)
+        return await Ssh.open(profile, self._logins)
 
     async def _choose_workdir(self, ssh: Transport, profile: Profile) -> Profile:
-        """The comment tells a workdir that was chosen for the last rental from one that the user set or edited."""
+        """Move the workdir to a disk that outlives a stop, unless the user has set it. Ours is marked by a comment."""
         is_ours = _CHOSEN.format(profile.workdir) in read_text(self._path)
         if profile.slurm or ("workdir" in profile.model_fields_set and not is_ours):
             return profile
         output = await output_of(ssh, _DISKS.format(workdir=shlex.quote(profile.workdir)))
         facts = [line.split("\t") for line in output.splitlines()]
         disk, home_is_erased = _kept_disk(facts)
-        # Several boxes may share one network volume.
+        # Several hosts may share one network volume.
         workdir = f"{disk}/.gpu-experiment/{self._name}" if disk else None
         if home_is_erased and not disk:
             self._warnings.append(
@@ -147,7 +144,7 @@ class Enrolment:
         names = [environment.name for environment in found]
         if wanted is None and (profile.setup or profile.python):
             if found and "activate" in profile.setup and not any(e.name in profile.setup for e in found):
-                self._warnings.append(f"`setup` was kept, but this box has torch in: {', '.join(names)}. See --conda.")
+                self._warnings.append(f"`setup` was kept, but this host has torch in: {', '.join(names)}. See --conda.")
             return profile
         if wanted is None and len(found) > 1 and self._ask:
             listing = ", ".join(f"{environment.name} (torch {environment.torch})" for environment in found)
@@ -165,22 +162,22 @@ class Enrolment:
         key = profile.key if profile.key and usable else OUR_KEY
         public = _public_key(self._workspace.root / Path(key).expanduser())
         await output_of(ssh, _AUTHORIZE.format(key=shlex.quote(public)))
-        # A login of its own: a shared one would prove nothing.
+        # Test the key with a new login, since a shared one would prove nothing.
         alone = {"client": "asyncssh", "password_env": None, "password_command": None}
         keyed = profile.model_copy(update={"key": key, **alone})
         # Jump hosts may still need what was typed for them.
-        typed = {where: answer for where, answer in self._typed.items() if where != profile.endpoint}
+        typed = {where: answer for where, answer in self._logins.typed.items() if where != profile.endpoint}
         try:
-            trial = await log_in(self._workspace, keyed, None, typed)
+            trial = await Ssh.open(keyed, LoginState(self._workspace, None, typed))
         except HostError:
-            self._warnings.append("The host does not accept the new key, so it will go on needing the password.")
+            self._warnings.append("The host does not accept the new key, so the password is still needed.")
             return profile
         await trial.close()
         return self._save({"key": key})
 
 
 def _kept_disk(facts: list[list[str]]) -> tuple[str | None, bool]:
-    """The disk to use instead of the home folder, if any, and whether a stop is known to erase that folder."""
+    """Return the disk to use instead of the home folder, if any, and whether a stop is known to erase that folder."""
     home = next((fact[1] for fact in facts if fact[0] == "home" and fact[1:]), "/")
     mounts = {fact[1]: fact[2:] for fact in facts if fact[0] == "mount" and len(fact) == 4 and fact[1].isprintable()}
     home_mount = max((place for place in mounts if Path(home).is_relative_to(place)), key=len, default="/")
@@ -206,7 +203,7 @@ def _example(name: str) -> str:
 
 
 def _public_key(path: Path) -> str:
-    """The public half of the key at `path`, which is made if need be."""
+    """Return the public half of the key at `path`, creating the key if necessary."""
     if not path.exists():
         path.parent.mkdir(mode=0o700, exist_ok=True)
         key = asyncssh.generate_private_key("ssh-ed25519", comment="gpu-experiment")

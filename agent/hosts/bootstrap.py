@@ -110,7 +110,7 @@ async def _greet(pipe: Pipe, profile: Profile, nonce: str) -> None:
             raise HostError("python", f"{host} has Python {version[1]}.{version[2]}, but 3.9 or newer is needed.", find)
         return
     # Once our script runs, all that is printed goes to standard error.
-    said = await pipe.last_words(b"" if stage else heard)
+    said = await pipe.stderr_tail(b"" if stage else heard)
     if not stage:
         refuse_terminal_only(said, profile.name)
     if stage == "no-python":

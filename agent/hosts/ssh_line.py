@@ -8,7 +8,7 @@ from typing import Any
 
 from agent.core.errors import UsageError
 from agent.core.profile import split_destination
-from agent.hosts.transports.ssh_errors import TERMINAL_ONLY_ADDRESSES, terminal_only
+from agent.hosts.transports.base import TERMINAL_ONLY_ADDRESSES, terminal_only
 
 # OpenSSH's options. Those that are not in _KEYS, such as port forwards, do not matter here.
 _OPTIONS = "46AaCfGgKkMNnqsTtVvXxYyB:b:c:D:E:e:F:I:i:J:L:l:m:O:o:P:p:Q:R:S:W:w:"
@@ -18,11 +18,11 @@ _PLAIN = str.maketrans("“”‘’。", "\"\"''.", "\u200b\ufeff")
 
 
 def parse_ssh_line(line: str) -> dict[str, Any]:
-    """Profile keys for `ssh -p 2222 root@box` and its variants. Errors never repeat the line."""
+    """Return the profile keys for `ssh -p 2222 root@gpu.example.com` and its variants. Errors never repeat the line."""
     try:
         keys = _parse(line)
     except (ValueError, getopt.GetoptError) as error:
-        hint = "Paste only the command, in quotes: gpu-experiment host add NAME 'ssh -p 2222 root@box'"
+        hint = "Paste only the command, in quotes: gpu-experiment host add NAME 'ssh -p 2222 root@gpu.example.com'"
         raise UsageError("ssh_line", f"The SSH line cannot be read: {error}.", hint) from error
     if keys["address"].lower() in TERMINAL_ONLY_ADDRESSES:
         proxy = terminal_only(keys["address"])

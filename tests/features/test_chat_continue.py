@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from agent.hosts.transports import passwords
+from agent.core.secrets import learnt
 from agent.interfaces.chat.session import Chat
 from agent.interfaces.tools import TOOLS, briefing
 from support.chatting import Screen, send, serving
@@ -110,7 +110,7 @@ async def test_a_password_learnt_during_a_turn_is_masked_in_all_that_came_before
     class LoggingIn(Screen):
         def notice(self, text):
             if "list_hosts" in text:
-                monkeypatch.setattr("agent.core.secrets.learnt", {*passwords.learnt, SECRET})
+                monkeypatch.setattr("agent.core.secrets.learnt", {*learnt, SECRET})
 
     await send(service, f"Try {SECRET}", screen=LoggingIn())
 

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from agent.core.profile import parse_profile
-from agent.hosts.transports.containers import explain, gpu_requests, settings_for
+from agent.hosts.transports.docker.containers import explain, gpu_requests, settings_for
 from support import eventually
 from support.registry import make_server
 from support.servers import base_rootfs

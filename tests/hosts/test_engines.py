@@ -11,7 +11,7 @@ import pytest
 from agent import LabError
 from agent.core.engine import Engine, find_engine
 from agent.core.profile import parse_profile
-from agent.hosts.transports.engine_client import connect
+from agent.hosts.transports.docker.client import connect
 from support import eventually
 from support.sshd import UID, USER, Sshd, free_port, keygen
 

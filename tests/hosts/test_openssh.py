@@ -10,7 +10,7 @@ import pytest
 
 from agent import LabError, Service
 from agent.hosts import channel
-from agent.hosts.transports import ssh_config
+from agent.hosts.transports.ssh import config as ssh_config
 from support import eventually, need
 from support.proxy import Proxy
 from support.sshd import OTP_CODE, PASSWORD, USER, free_port, keygen

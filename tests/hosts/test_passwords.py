@@ -10,7 +10,8 @@ import pytest
 
 from agent import LabError
 from agent.core.profile import parse_profile
-from agent.hosts.transports.passwords import learnt, stored_password
+from agent.core.secrets import learnt
+from agent.hosts.transports.ssh.answers import stored_password
 from support import processes_with
 from support.messages_api import MessagesApi, reply
 from support.sshd import PASSWORD

@@ -12,8 +12,9 @@ from typing import NamedTuple
 import pytest
 
 from agent import LabError
-from agent.hosts.add import Enrolment
-from agent.hosts.transports import openssh, ssh_config
+from agent.hosts.add import HostSetup
+from agent.hosts.transports.ssh import config as ssh_config
+from agent.hosts.transports.ssh import openssh
 from support import eventually, processes_with
 from support.proxy import Proxy
 from support.servers import public_folder
@@ -289,7 +290,7 @@ async def test_host_add_goes_on_after_a_question_that_outlasts_the_login(user, c
         time.sleep(2.5)
         return "y"
 
-    added = await Enrolment(service.workspace, "far", ask).add("ssh far", {}, None, None, None)
+    added = await HostSetup(service.workspace, "far", ask).add("ssh far", {}, None, None, None)
 
     assert (added["key"], added["warnings"]) == ("~/.ssh/gpu-experiment", [])
 

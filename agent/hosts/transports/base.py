@@ -5,16 +5,22 @@ import base64
 import os
 import re
 import signal
-from asyncio.subprocess import PIPE
-from collections.abc import Awaitable, Callable
+from abc import ABC, abstractmethod
+from asyncio.subprocess import DEVNULL, PIPE
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass, field
+from subprocess import CompletedProcess
 from typing import Any, Protocol
 
 from agent.core.errors import HostError
-from agent.hosts.transports.ssh_errors import terminal_only
+from agent.core.profile import Profile
+from agent.core.workspace import Workspace
 
 # Asks the person at the terminal: the prompt, and whether the answer is secret.
 Ask = Callable[[str, bool], str]
+Notice = Callable[[str], None]
+TERMINAL_ONLY_ADDRESSES = {"ssh.runpod.io"}
 _STDERR_BYTES = 2000
 _SCRIPT_TIMEOUT_S = 60
 MAX_NOISE_BYTES = 2**20
@@ -23,18 +29,34 @@ _NEEDS_TERMINAL = re.compile(r"\bPTY\b|(?i:(requires?|needs?) an? (interactive )
 
 
 def agrees(ask: Ask | None, question: str, default: bool = False) -> bool:
-    """With nobody to ask, the answer is no."""
+    """Ask a yes-or-no question. With nobody to ask, the answer is no."""
     if ask is None:
         return False
     answer = ask(f"{question} {'[Y/n]' if default else '[y/N]'} ", False).strip().lower()
     return answer in ("y", "yes", "是") if answer else default
 
 
-class Reader(Protocol):
+@dataclass(frozen=True)
+class LoginState:
+    """What the logins of one process share."""
+
+    workspace: Workspace
+    ask: Ask | None
+    # What the person typed, by endpoint or key file, so that reconnecting does not ask again.
+    typed: dict[str, str] = field(default_factory=dict)
+    # The error for each stored password that a host has rejected, by profile and password.
+    rejected: dict[tuple[str, str | None], str] = field(default_factory=dict)
+
+
+class LoginDropped(HostError):
+    """The port hung up before the login, as sshd does at random while many clients are logging in."""
+
+
+class ByteReader(Protocol):
     async def read(self, n: int, /) -> bytes: ...
 
 
-class Writer(Protocol):
+class ByteWriter(Protocol):
     def write(self, data: bytes, /) -> None: ...
     async def drain(self) -> None: ...
 
@@ -44,33 +66,33 @@ class Pipe:
 
     def __init__(
         self,
-        stdin: Writer,
-        stdout: Reader,
-        stderr: Reader,
+        stdin: ByteWriter,
+        stdout: ByteReader,
+        stderr: ByteReader,
         close: Callable[[], Awaitable[None]],
         status: Callable[[], int | None] = lambda: 0,
     ) -> None:
         self._stdin, self._stdout, self._close, self._status = stdin, stdout, close, status
-        self._said = self._ahead = b""
+        self._stderr = self._ahead = b""
         self.went_silent = False
         self._writing = asyncio.Lock()
         self._listener = asyncio.create_task(self._listen(stderr))
 
-    async def _listen(self, stderr: Reader) -> None:
+    async def _listen(self, stderr: ByteReader) -> None:
         with suppress(Exception):
             while data := await stderr.read(2**16):
-                self._said = (self._said + data)[-_STDERR_BYTES:]
+                self._stderr = (self._stderr + data)[-_STDERR_BYTES:]
 
     async def ends_at_once(self, within_s: float) -> bool:
-        """Whether it closes without a word. What it does say is kept for `read`."""
+        """Return whether the process ends without any output. Output that does come is kept for `read`."""
         with suppress(TimeoutError):
             self._ahead = await asyncio.wait_for(self.read(), within_s)
             return not self._ahead
         return False
 
     @property
-    def has_spoken(self) -> bool:
-        """Asked between `ends_at_once` and `read`."""
+    def has_output(self) -> bool:
+        """Whether `ends_at_once` got output that has not been read yet."""
         return bool(self._ahead)
 
     async def read(self) -> bytes:
@@ -91,31 +113,42 @@ class Pipe:
             with suppress(Exception):
                 await self._stdin.drain()
 
-    async def last_words(self, printed: bytes = b"") -> str:
-        """The end of what the process has `printed` and of its standard error, on one line."""
+    async def stderr_tail(self, printed: bytes = b"") -> str:
+        """Return the end of what the process has `printed` and of its standard error, on one line."""
         await asyncio.wait([self._listener], timeout=0.5)
-        both = printed[-_STDERR_BYTES:].strip() + b"\n" + self._said.strip()
+        both = printed[-_STDERR_BYTES:].strip() + b"\n" + self._stderr.strip()
         lines = both.decode(errors="replace").strip().splitlines()[-4:]
         return "".join(char for char in " | ".join(filter(None, lines)) if char.isprintable()) or "nothing"
 
     async def exited(self) -> bool:
-        """Once reads have ended: whether the process chose that, not the link or a signal. 255 is ssh's own failure."""
+        """Return whether reads ended because the process exited, and not through the link or a signal."""
         if self._status() is None:
             await asyncio.sleep(0.2)
-        return self._status() in range(255)
+        return self._status() in range(255)  # 255 is ssh's own failure.
 
     async def close(self) -> None:
         self._listener.cancel()
         await self._close()
 
 
-class Transport(Protocol):
-    async def start(self, script: str) -> Pipe: ...
+class Transport(ABC):
+    facts: Mapping[str, str] = {}  # What it knows of the host, for a run's record.
+
+    @classmethod
+    @abstractmethod
+    async def open(cls, profile: Profile, state: LoginState, notice: Notice) -> "Transport":
+        """Connect to the profile's host."""
+
+    @abstractmethod
+    async def start(self, script: str) -> Pipe:
+        """Start a bash script on the host."""
+
+    @abstractmethod
     async def close(self) -> None: ...
 
 
 def shell_command(script: str) -> str:
-    """A command for a remote login shell. bash, dash, zsh, fish and tcsh all read its quotes alike."""
+    """Wrap a script for a remote login shell. bash, dash, zsh, fish and tcsh all read its quotes alike."""
     return f"""bash -c 'eval "$(echo {base64.b64encode(script.encode()).decode()} | base64 -d)"'"""
 
 
@@ -142,8 +175,28 @@ async def process_pipe(command: list[str], **options: Any) -> Pipe:
     return Pipe(process.stdin, process.stdout, process.stderr, close, lambda: process.returncode)
 
 
+async def run_locally(command: list[str], timeout_s: float, **options: Any) -> CompletedProcess[bytes]:
+    """Run a short command on this machine. It is killed on a `TimeoutError` or a cancellation."""
+    process = await asyncio.create_subprocess_exec(*command, stdin=DEVNULL, stdout=PIPE, **options)
+    try:
+        output, errors = await asyncio.wait_for(process.communicate(), timeout_s)
+    finally:
+        if process.returncode is None:
+            process.kill()
+    return CompletedProcess(command, await process.wait(), output, errors)
+
+
+def terminal_only(host: str, name: str = "NAME", said: str = "") -> HostError:
+    message = f"{host} is a proxy that only opens a terminal, and runs no commands."
+    hint = (
+        'Use the line that reaches the machine itself, which RunPod shows as "SSH over exposed TCP" on a pod with a '
+        f"public IP and TCP port 22: gpu-experiment host add {name} 'ssh root@IP -p PORT -i KEY'"
+    )
+    return HostError("terminal_only", f"{message} It said: {said}" if said else message, hint)
+
+
 def refuse_terminal_only(said: str, name: str | None = None) -> None:
-    """For a host that has ended the session without running our command."""
+    """Raise an error if a host that ended the session without running our command has asked for a terminal."""
     if _NEEDS_TERMINAL.search(said):
         raise terminal_only(f"Host {name}" if name else "The host", name or "NAME", said)
 
@@ -156,7 +209,7 @@ async def output_of(transport: Transport, script: str) -> str:
             while len(output) < MAX_NOISE_BYTES and (data := await pipe.read()):
                 output += data
         if _BEGUN not in output:
-            refuse_terminal_only(said := await pipe.last_words(output))
+            refuse_terminal_only(said := await pipe.stderr_tail(output))
             hint = "Check that the host has bash and base64, and that `ssh HOST echo ok` prints ok."
             raise HostError("shell", f"The host accepted the login, but ran no command. It said: {said}", hint)
     except TimeoutError as error:

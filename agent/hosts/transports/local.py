@@ -1,14 +1,19 @@
 """This machine as a host."""
 
 from agent.core.errors import HostError
+from agent.core.profile import Profile
 from agent.core.secrets import without_passwords
 from agent.core.workspace import Workspace
-from agent.hosts.transports.base import Pipe, process_pipe
+from agent.hosts.transports.base import LoginState, Notice, Pipe, Transport, process_pipe
 
 
-class Local:
+class Local(Transport):
     def __init__(self, workspace: Workspace) -> None:
         self._workspace = workspace
+
+    @classmethod
+    async def open(cls, profile: Profile, state: LoginState, notice: Notice) -> Transport:
+        return cls(state.workspace)
 
     async def start(self, script: str) -> Pipe:
         # A script that prints its environment must not put another host's password in its log.

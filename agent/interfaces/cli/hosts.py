@@ -66,11 +66,11 @@ def add(
     """Add a host from its SSH line, or point a known one at a new rental."""
     import asyncio
 
-    from agent.hosts.add import Enrolment
+    from agent.hosts.add import HostSetup
     from agent.interfaces.cli.output import say
 
     settings = {key: value for key, value in keys.items() if value is not None}
-    added = asyncio.run(Enrolment(session.workspace, name, terminal()).add(line, settings, like, conda, install_key))
+    added = asyncio.run(HostSetup(session.workspace, name, terminal()).add(line, settings, like, conda, install_key))
 
     def for_people() -> None:
         say(f"Saved {added['path']}.")
@@ -118,12 +118,13 @@ def trust(session: Session, name: str) -> None:
     import asyncio
 
     from agent.core.profile import load_profile
-    from agent.hosts.transports.ssh_client import trust_host
+    from agent.hosts.transports.base import LoginState
+    from agent.hosts.transports.ssh.transport import trust_host
 
     profile = load_profile(session.workspace, name)
     if profile.kind != "ssh":
         raise UsageError("profile", f"Host {name} is not reached over SSH, so it has no key.", "Name an SSH host.")
-    fingerprint = asyncio.run(trust_host(session.workspace, profile, terminal(), {}))
+    fingerprint = asyncio.run(trust_host(profile, LoginState(session.workspace, terminal())))
     session.show({"name": name, "fingerprint": fingerprint}, lambda: click.echo(f"{name} is trusted: {fingerprint}"))
 
 

@@ -16,8 +16,8 @@ from docker.utils import version_lt
 
 from agent.core.errors import HostError, UsageError
 from agent.core.profile import Profile
-from agent.hosts.transports import podman
-from agent.hosts.transports.engine_client import Client
+from agent.hosts.transports.docker import podman
+from agent.hosts.transports.docker.client import EngineClient
 from agent.worker.locks import GPU_LOCKS
 
 LABEL = "gpu-experiment"
@@ -38,7 +38,7 @@ done
 """
 
 
-def find_image(api: APIClient, profile: Profile, notice: Callable[[str], None]) -> dict[str, Any]:
+def find_image(api: APIClient, profile: Profile, notice: Callable[[str], object]) -> dict[str, Any]:
     name = str(profile.image)
     try:
         with suppress(ImageNotFound):
@@ -50,7 +50,7 @@ def find_image(api: APIClient, profile: Profile, notice: Callable[[str], None]) 
         raise HostError("no_image", message, "Check its name and tag; a private one needs `docker login`.") from error
 
 
-def _pull(api: APIClient, name: str, notice: Callable[[str], None]) -> None:
+def _pull(api: APIClient, name: str, notice: Callable[[str], object]) -> None:
     notice(f"Pulling {name}.")
     layers: dict[str, dict[str, int]] = {}
     told_at = 0.0
@@ -68,7 +68,7 @@ def _pull(api: APIClient, name: str, notice: Callable[[str], None]) -> None:
 
 
 def settings_for(profile: Profile, image: dict[str, Any], gpus: GpuRequest | None) -> tuple[dict[str, Any], list[str]]:
-    """The container's host settings, and its extra variables."""
+    """Return the container's host settings, and its extra variables."""
     account = hashlib.sha256((image["Config"].get("User") or "").encode()).hexdigest()[:8]
     # One volume for every image of an account, so that a new image still finds the runs.
     mounts = [Mount(profile.workdir, f"{LABEL}-work-{account}", labels={LABEL: "workdir"})]
@@ -89,8 +89,8 @@ def settings_for(profile: Profile, image: dict[str, Any], gpus: GpuRequest | Non
     return settings, []
 
 
-def gpu_requests(api: Client, profile: Profile, image: dict[str, Any]) -> list[GpuRequest]:
-    """The ways to ask this engine for GPUs, in the order to try them."""
+def gpu_requests(api: EngineClient, profile: Profile, image: dict[str, Any]) -> list[GpuRequest]:
+    """Return the ways to ask this engine for GPUs, in the order to try them."""
     is_rocm = "rocm" in f"{profile.image} {image['Config'].get('Env')}".lower()
     if profile.device == "cpu":
         return []
@@ -101,21 +101,21 @@ def gpu_requests(api: Client, profile: Profile, image: dict[str, Any]) -> list[G
     return ["gpus"] if version_lt(api.api_version, _FIRST_CDI_API) else ["gpus", "cdi"]
 
 
-def running_container(api: Client, profile: Profile, image: dict[str, Any]) -> str:
-    refusals = []
+def running_container(api: EngineClient, profile: Profile, image: dict[str, Any]) -> str:
+    failures = []
     for gpus in gpu_requests(api, profile, image):
         try:
             return _ensure(api, profile, image, gpus)
         except HostError as error:
             if error.kind != "no_gpu_runtime":
                 raise
-            refusals.append(error)
-    if refusals and profile.device != "auto":
-        raise refusals[0]
+            failures.append(error)
+    if failures and profile.device != "auto":
+        raise failures[0]
     return _ensure(api, profile, image, None)
 
 
-def _ensure(api: Client, profile: Profile, image: dict[str, Any], gpus: GpuRequest | None) -> str:
+def _ensure(api: EngineClient, profile: Profile, image: dict[str, Any], gpus: GpuRequest | None) -> str:
     settings, variables = settings_for(profile, image, gpus)
     identity = json.dumps([image["Id"], settings, variables, profile.idle_s])
     name = f"{LABEL}-{hashlib.sha256(identity.encode()).hexdigest()[:12]}"
@@ -144,12 +144,12 @@ def _ensure(api: Client, profile: Profile, image: dict[str, Any], gpus: GpuReque
                 with suppress(APIError):
                     api.remove_container(name)
                 raise explain(profile, said) from error
-            time.sleep(0.2)  # Another client is making it, or it is just leaving.
-    raise HostError("docker", f"The container {name} neither starts nor goes away.", f"Run: docker rm -f {name}")
+            time.sleep(0.2)  # Another client is creating it, or it is just exiting.
+    raise HostError("docker", f"The container {name} can be neither started nor replaced.", f"Run: docker rm -f {name}")
 
 
 def explain(profile: Profile, said: str) -> HostError | UsageError:
-    """Why a container did not start. Only `no_gpu_runtime` lets device = "auto" take the CPU."""
+    """Explain why a container did not start. Only `no_gpu_runtime` lets device = "auto" take the CPU."""
     host, or_cpu = f"Host {profile.name}", 'To use the CPU, set device = "cpu".'
     generate = "`sudo nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml` on the engine's machine"
     if re.search(_NO_RUNTIME, said):

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Self
 
 from agent.core.errors import HostError, LabError
-from agent.hosts.transports.answers import Answers
-from agent.hosts.transports.ssh_errors import locked_key, no_accepted_key, wrong_password
+from agent.hosts.transports.ssh.answers import Answers
+from agent.hosts.transports.ssh.errors import locked_key, no_accepted_key, wrong_password
 
 # Answers go through a pipe: a master would show a variable to `ps e` for hours.
 # With no answer it ends its ssh, which would otherwise try an empty password.
@@ -52,7 +52,7 @@ class Askpass:
         return os.open(f"{self.program}.{name}", os.O_RDWR | os.O_NONBLOCK)
 
     async def serve(self, ssh: asyncio.subprocess.Process) -> None:
-        """Until `ssh` exits."""
+        """Answer questions until `ssh` exits."""
         loop, woken, heard = asyncio.get_running_loop(), asyncio.Event(), b""
         exited = asyncio.ensure_future(ssh.wait())
         exited.add_done_callback(lambda _: woken.set())
@@ -65,7 +65,7 @@ class Askpass:
                 if heard.endswith(b"\0"):
                     pid, _, prompt = heard[:-1].decode(errors="replace").partition(" ")
                     answers = self._host
-                    # By process, not by wording: a jump host can word its question as it likes.
+                    # Tell them apart by process, since a jump host can word its question as it likes.
                     if self._for_proxy and pid != str(ssh.pid):
                         answers = self.proxies.setdefault(pid, self._for_proxy(prompt))
                     answer = await self._answer(answers, prompt.strip())
@@ -78,7 +78,7 @@ class Askpass:
     async def _answer(self, answers: Answers, prompt: str) -> str | None:
         if key := re.fullmatch(r"Enter passphrase for key '(.*)':", prompt):
             self._locked = key[1]
-            return answers.passphrase(key[1]) or ""  # With none, ssh goes on to its next key.
+            return answers.passphrase(key[1]) or ""  # With none, ssh tries its next key.
         question = re.sub(r"^\(\S+@\S+\) |^\S+@\S+'s (?=password:$)", "", prompt)
         echo = "(yes/no" in prompt
         try:
@@ -92,8 +92,8 @@ class Askpass:
             self.problem = error
             return None
 
-    def refusal(self, answers: Answers, detail: str = "") -> HostError:
-        """Why a server has refused the login. What was typed for it is forgotten."""
+    def login_error(self, answers: Answers, detail: str = "") -> HostError:
+        """Explain why a server has refused the login, and forget what was typed for it."""
         if self._locked:
             answers.forget(self._locked)
         if answers.sent_password:

@@ -44,8 +44,8 @@ class SshAdapter(UnixHTTPAdapter):
             self._processes.append(subprocess.Popen(self._command, **streams, start_new_session=True))
         return ours
 
-    def last_words(self) -> str:
-        """What ssh, or docker behind it, said about a connection that failed."""
+    def stderr_tail(self) -> str:
+        """Return what ssh, or docker behind it, said about a connection that failed."""
         with suppress(subprocess.TimeoutExpired):
             for process in self._processes[-1:]:
                 process.wait(1)

@@ -1,13 +1,8 @@
 """Why an SSH host cannot be used, in the same words whichever client found it out."""
 
-from agent.core.errors import HostError
+from agent.core.errors import HostError, UsageError
 from agent.core.profile import Profile
-
-TERMINAL_ONLY_ADDRESSES = {"ssh.runpod.io"}
-
-
-class TurnedAway(HostError):
-    """The port hung up before the login, as sshd does at random while many are logging in."""
+from agent.hosts.transports.base import LoginDropped
 
 
 class UntrustedKey(HostError):
@@ -29,8 +24,8 @@ def offline(profile: Profile, why: str) -> HostError:
 
 def no_ssh(profile: Profile, what: str, hung_up: bool) -> HostError:
     message = f"{title(profile)} accepted the connection, but no SSH server answered: {what.rstrip('.')}."
-    hint = f"The box may still be starting, or the port is wrong. {_new_rental(profile)}"
-    return (TurnedAway if hung_up else HostError)("no_ssh", message, hint)
+    hint = f"The machine may still be starting, or the port is wrong. {_new_rental(profile)}"
+    return (LoginDropped if hung_up else HostError)("no_ssh", message, hint)
 
 
 def no_common_algorithm(profile: Profile, why: str) -> HostError:
@@ -56,15 +51,11 @@ def locked_key(path: str) -> HostError:
 
 
 def revoked_key(profile: Profile) -> HostError:
-    hint = "Its key may have been stolen. Ask the host's owner for a new one; `host trust` does not take this one."
+    hint = "Its key may have been stolen. Ask the host's owner for a new one; `host trust` does not accept this one."
     message = f"{title(profile)}: its host key is revoked, by @revoked in known_hosts or by RevokedHostKeys."
     return HostError("host_key_revoked", message, hint)
 
 
-def terminal_only(host: str, name: str = "NAME", said: str = "") -> HostError:
-    message = f"{host} is a proxy that only opens a terminal, and runs no commands."
-    hint = (
-        'Use the line that reaches the box itself, which RunPod shows as "SSH over exposed TCP" on a pod with a '
-        f"public IP and TCP port 22: gpu-experiment host add {name} 'ssh root@IP -p PORT -i KEY'"
-    )
-    return HostError("terminal_only", f"{message} It said: {said}" if said else message, hint)
+def unusable_settings(profile: Profile, why: object) -> UsageError:
+    message = f"The SSH settings for {profile.endpoint} cannot be used: {str(why).rstrip('.')}."
+    return UsageError("profile", message, "Check its entry in ~/.ssh/config.")

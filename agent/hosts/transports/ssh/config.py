@@ -1,4 +1,4 @@
-"""What `ssh HOST` would do, as `ssh -G` tells it, for a host and the jump hosts before it."""
+"""Finds out with `ssh -G` what `ssh HOST` would do, for a host and the jump hosts before it."""
 
 import asyncio
 import binascii
@@ -6,7 +6,7 @@ import os
 import pwd
 import re
 import shutil
-from asyncio.subprocess import DEVNULL, PIPE
+from asyncio.subprocess import PIPE
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +15,8 @@ from agent.core.errors import UsageError
 from agent.core.profile import Profile, parse_profile
 from agent.core.secrets import without_passwords
 from agent.core.workspace import Workspace
-from agent.hosts.transports.ssh_errors import TERMINAL_ONLY_ADDRESSES, terminal_only, title
+from agent.hosts.transports.base import TERMINAL_ONLY_ADDRESSES, run_locally, terminal_only
+from agent.hosts.transports.ssh.errors import title, unusable_settings
 
 CONNECT_TIMEOUT_S, RESOLVE_TIMEOUT_S = 7, 30
 MAX_JUMPS = 8
@@ -42,7 +43,7 @@ class Hop:
     @property
     def timeout_s(self) -> int:
         given = self.settings.get("connecttimeout", "")
-        return (given.isdecimal() and int(given)) or CONNECT_TIMEOUT_S
+        return int(given) if given.isdecimal() and int(given) else CONNECT_TIMEOUT_S
 
     @property
     def identities(self) -> list[Path]:
@@ -56,12 +57,12 @@ class Hop:
 
 
 def has_ssh() -> bool:
-    """ssh does not start for a user with no account, as in a container that was given a bare uid."""
+    """Return whether ssh can run. It does not for a user with no account, as in a container with a bare uid."""
     return shutil.which("ssh") is not None and _account_home() is not None
 
 
 def is_plain_key(path: Path) -> bool:
-    """Whether ssh would use this private key as it is, with no passphrase, agent or hardware token."""
+    """Return whether ssh would use this private key as it is, with no passphrase, agent or hardware token."""
     with suppress(OSError, ValueError):
         head, _, body = path.read_bytes().partition(b"PRIVATE KEY-----")
         if not body or path.stat().st_mode & 0o077 or b"ENCRYPTED" in head + body:
@@ -78,21 +79,27 @@ def _account_home() -> Path | None:
 
 
 def _home_has_moved() -> bool:
-    """ssh takes the home folder from the account, where everything else here follows HOME."""
+    """Return whether HOME differs from the account's home folder, which is the one that ssh uses."""
     return Path.home() != _account_home()
 
 
 def ssh_command(profile: Profile, *options: str) -> list[str]:
-    """ssh takes the first value of each setting, so `options` win over the profile's, and those over the files'."""
-    config = Path.home() / ".ssh/config"
-    given = {"-F": config.is_file() and _home_has_moved() and config, "-p": profile.port, "-l": profile.user}
-    words = [word for flag, value in given.items() if value for word in (flag, str(value))]
+    """Build an ssh command. ssh takes the first value of each setting, so `options` win over the profile's."""
+    command, config = ["ssh"], Path.home() / ".ssh/config"
+    if config.is_file() and _home_has_moved():
+        command += ["-F", str(config)]
+    if profile.port:
+        command += ["-p", str(profile.port)]
+    if profile.user:
+        command += ["-l", profile.user]
     jump = [f"-oProxyJump={profile.jump}"] if profile.jump else []
-    return ["ssh", *words, *options, *jump, "--", str(profile.address)]
+    return [*command, *options, *jump, "--", str(profile.address)]
 
 
 async def route(workspace: Workspace, profile: Profile, depth: int = 0) -> list[Hop]:
-    """The jump hosts in order, then the host. Followed here so that each gets our checks and prompts."""
+    """Return the jump hosts in order, then the host. We follow them so that each gets our checks and prompts."""
+    if profile.key:
+        profile = profile.model_copy(update={"key": str(workspace.root / os.path.expanduser(profile.key))})
     hop = await _resolve(workspace, profile)
     if hop.settings["hostname"].lower() in TERMINAL_ONLY_ADDRESSES:
         raise terminal_only(title(profile), profile.name)
@@ -107,14 +114,9 @@ async def route(workspace: Workspace, profile: Profile, depth: int = 0) -> list[
     return [*await route(workspace, jump, depth + 1), hop]
 
 
-def unusable(profile: Profile, why: object) -> UsageError:
-    message = f"The SSH settings for {profile.endpoint} cannot be used: {str(why).rstrip('.')}."
-    return UsageError("profile", message, "Check its entry in ~/.ssh/config.")
-
-
 async def _resolve(workspace: Workspace, profile: Profile) -> Hop:
     if not has_ssh():
-        from agent.hosts.transports.ssh import read_config
+        from agent.hosts.transports.ssh.asyncssh_settings import read_config
 
         return read_config(profile)
     env = without_passwords(workspace)
@@ -126,18 +128,15 @@ async def _resolve(workspace: Workspace, profile: Profile) -> Hop:
 
 
 async def _dump(profile: Profile, env: dict[str, str], *options: str) -> dict[str, str]:
-    command = ssh_command(profile, "-G", "-T", *options)
-    process = await asyncio.create_subprocess_exec(*command, env=env, stdin=DEVNULL, stdout=PIPE, stderr=PIPE)
     try:
-        output, errors = await asyncio.wait_for(process.communicate(), RESOLVE_TIMEOUT_S)
+        done = await run_locally(ssh_command(profile, "-G", "-T", *options), RESOLVE_TIMEOUT_S, env=env, stderr=PIPE)
     except TimeoutError:
-        raise unusable(profile, f"`ssh -G` took over {RESOLVE_TIMEOUT_S} s; a `Match exec` may hang") from None
-    finally:
-        if process.returncode is None:
-            process.kill()
+        why = f"`ssh -G` took over {RESOLVE_TIMEOUT_S} s; a `Match exec` may hang"
+        raise unusable_settings(profile, why) from None
     settings: dict[str, str] = {}
-    for name, value in re.findall(r"(?m)^(\w+) (.*)$", os.fsdecode(output)):
+    for name, value in re.findall(r"(?m)^(\w+) (.*)$", os.fsdecode(done.stdout)):
         settings[name] = f"{settings[name]}\n{value}" if name in settings else value
-    if process.returncode or "hostname" not in settings:
-        raise unusable(profile, " ".join(errors.decode(errors="replace").split()) or "`ssh -G` printed nothing")
+    if done.returncode or "hostname" not in settings:
+        said = " ".join(done.stderr.decode(errors="replace").split())
+        raise unusable_settings(profile, said or "`ssh -G` printed nothing")
     return settings

@@ -6,54 +6,46 @@ import struct
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from docker.errors import DockerException
 
 from agent.core.errors import LinkLost
 from agent.core.profile import Profile
-from agent.hosts.transports import containers, engine_client
-from agent.hosts.transports.base import Pipe
+from agent.hosts.transports.base import LoginState, Notice, Pipe, Transport
+from agent.hosts.transports.docker import client, containers
 
+T = TypeVar("T")
 _HEADER = struct.Struct(">BxxxI")  # Docker's own framing: which stream, and how many bytes.
 
 
-class Docker:
-    def __init__(self, profile: Profile) -> None:
-        self._profile = profile
-        self.facts: dict[str, str] = {}
-
-    async def connect(self, notice: Callable[[str], None]) -> None:
-        loop = asyncio.get_running_loop()
-        await self._in_thread(partial(self._connect, lambda text: loop.call_soon_threadsafe(notice, text)))
-
-    def _connect(self, notice: Callable[[str], Any]) -> None:
-        self._api = engine_client.connect(self._profile)
+class Docker(Transport):
+    def __init__(self, profile: Profile, notice: Callable[[str], object]) -> None:
+        """Find or create the container. This blocks, so `open` calls it in a thread."""
+        self._profile, self._api = profile, client.connect(profile)
         try:
-            image = containers.find_image(self._api, self._profile, notice)
-            self._container = containers.running_container(self._api, self._profile, image)
+            image = containers.find_image(self._api, profile, notice)
+            self._container = containers.running_container(self._api, profile, image)
         except BaseException:
             self._api.close()
             raise
         self._user = image["Config"].get("User") or ""
         digest = (image.get("RepoDigests") or [image["Id"]])[0].rpartition("@")[2]
-        self.facts = {"image": str(self._profile.image), "image_digest": digest}
+        self.facts = {"image": str(profile.image), "image_digest": digest}
 
-    async def _in_thread(self, work: Callable[[], Any]) -> Any:
-        try:
-            return await asyncio.to_thread(work)
-        except (DockerException, OSError) as error:  # Most often the container has just left; trying again makes it.
-            raise LinkLost("docker", f"Host {self._profile.name}: Docker failed: {error}", "Try again.") from error
+    @classmethod
+    async def open(cls, profile: Profile, state: LoginState, notice: Notice) -> Transport:
+        loop = asyncio.get_running_loop()
+        return await _in_thread(profile, lambda: cls(profile, lambda text: loop.call_soon_threadsafe(notice, text)))
 
     async def start(self, script: str) -> Pipe:
         def attach() -> Any:
-            # Silent until it is spoken to: the SDK loses whatever arrives together with the HTTP headers.
+            # It waits for a line before it prints anything, since the SDK loses what comes with the HTTP headers.
             command = ["bash", "-c", f"read -r _\n{script}"]
             made = self._api.exec_create(self._container, command, stdin=True, user=self._user)
             return self._api.exec_start(made["Id"], socket=True)
 
-        wrapper = await self._in_thread(attach)
+        wrapper = await _in_thread(self._profile, attach)
         engine: socket.socket = getattr(wrapper, "_sock", wrapper)
         engine.settimeout(None)
         # The SDK's socket blocks and may be TLS, so two threads relay it to sockets that asyncio can use.
@@ -75,6 +67,13 @@ class Docker:
 
     async def close(self) -> None:
         await asyncio.to_thread(self._api.close)
+
+
+async def _in_thread(profile: Profile, work: Callable[[], T]) -> T:
+    try:
+        return await asyncio.to_thread(work)
+    except (DockerException, OSError) as error:  # Most often the container has just exited, and a retry recreates it.
+        raise LinkLost("docker", f"Host {profile.name}: Docker failed: {error}", "Try again.") from error
 
 
 def _send(source: socket.socket, engine: socket.socket) -> None:

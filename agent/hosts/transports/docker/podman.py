@@ -7,10 +7,10 @@ from typing import Any
 
 from docker.utils import parse_bytes
 
-from agent.hosts.transports.engine_client import Client
+from agent.hosts.transports.docker.client import EngineClient
 
 
-def create_container(api: Client, options: dict[str, Any], settings: dict[str, Any]) -> None:
+def create_container(api: EngineClient, options: dict[str, Any], settings: dict[str, Any]) -> None:
     """`options` and `settings` are as for the SDK's `create_container` and `create_host_config`."""
     # Only the Docker API makes the missing source of a bind, so a container that never starts does that.
     binds = api.create_host_config(binds=settings["binds"])

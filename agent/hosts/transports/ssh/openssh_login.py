@@ -7,17 +7,17 @@ import shlex
 import sys
 from asyncio.subprocess import DEVNULL
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from agent.core.errors import HostError, LabError
 from agent.core.secrets import without_passwords
-from agent.core.workspace import Workspace
-from agent.hosts.transports import ssh_errors
-from agent.hosts.transports.answers import LOGIN_TIMEOUT_S, Answers
-from agent.hosts.transports.askpass import Askpass
-from agent.hosts.transports.base import Ask
-from agent.hosts.transports.host_keys import HostKeys
-from agent.hosts.transports.ssh_config import Hop, ssh_command
+from agent.hosts.transports.base import LoginState
+from agent.hosts.transports.ssh import errors
+from agent.hosts.transports.ssh.answers import LOGIN_TIMEOUT_S, Answers
+from agent.hosts.transports.ssh.askpass import Askpass
+from agent.hosts.transports.ssh.config import Hop, ssh_command
+from agent.hosts.transports.ssh.host_keys import HostKeys
 
 # A proxy may have a tunnel to open first. At a terminal, it may wait for a login in the browser.
 PROXY_TIMEOUT_S, PROMPT_TIMEOUT_S = 30, 600
@@ -33,27 +33,25 @@ def quoted(*paths: Path) -> str:
 
 
 class OpenSshLogin:
-    """`folder` is private and empty."""
-
-    def __init__(
-        self, workspace: Workspace, hops: list[Hop], ask: Ask | None, typed: dict[str, str], folder: Path
-    ) -> None:
-        self._workspace, self._hops, self._ask, self._typed, self._folder = workspace, hops, ask, typed, folder
-        self._keys = [HostKeys(workspace, hop) for hop in hops]
-        self._is_proxied = len(hops) > 1 or "proxycommand" in hops[0].settings
+    def __init__(self, hops: list[Hop], state: LoginState, folder: Path) -> None:
+        """`folder` must be private and empty."""
+        self._hops, self._state, self.folder = hops, state, folder
+        self._keys = [HostKeys(state.workspace, hop) for hop in hops]
+        self._has_proxy_command = "proxycommand" in hops[0].settings
+        self._is_proxied = len(hops) > 1 or self._has_proxy_command
         self.sent_password = self.ran_out_of_tries = False
 
     def _timeout_s(self, index: int) -> int:
         hop = self._hops[index]
         if "connecttimeout" in hop.configured or not (index or "proxycommand" in hop.settings):
             return hop.timeout_s
-        return PROMPT_TIMEOUT_S if self._ask else PROXY_TIMEOUT_S
+        return PROMPT_TIMEOUT_S if self._state.ask else PROXY_TIMEOUT_S
 
     def _command(self, index: int, *options: str) -> list[str]:
-        """ssh passes no options on to a jump host, so each gets a command of its own."""
+        """Build the command for one hop. ssh passes no options on to a jump host, so each needs its own."""
         hop, keys = self._hops[index], self._keys[index]
-        # Some may be in our file alone, which is not always among `files`.
-        revoked = self._folder / f"{index}.revoked"
+        # A key may be revoked only in our known_hosts, which is not always among `files`.
+        revoked = self.folder / f"{index}.revoked"
         revoked.write_text("".join(f"@revoked * {key}\n" for key in keys.revoked))
         ours = flags(
             BatchMode="no",
@@ -69,38 +67,38 @@ class OpenSshLogin:
         if index:
             jump = self._command(index - 1, "-W", f"[{hop.settings['hostname']}]:{hop.settings['port']}")
             ours += flags(ProxyCommand=shlex.join(jump).replace("%", "%%"))
-        if "proxycommand" in self._hops[0].settings:
+        if self._has_proxy_command:
             ours.append("-v")  # Or a master would discard all that its proxy says.
         key = ["-i", hop.profile.key] if hop.profile.key else []
-        return ssh_command(hop.profile, *options, *ours, *key, "-E", str(self._folder / f"{index}.log"))
+        return ssh_command(hop.profile, *options, *ours, *key, "-E", str(self.folder / f"{index}.log"))
 
     async def run(self, *options: str) -> LabError | None:
-        """Log in and run `true`. Returns what went wrong."""
-        self._workspace.hosts.mkdir(exist_ok=True)
+        """Log in and run `true`. Return the error, if there is one."""
+        self._state.workspace.hosts.mkdir(exist_ok=True)
         last = len(self._hops) - 1
         deadline = asyncio.timeout(self._timeout_s(last) + LOGIN_TIMEOUT_S)
-        answers = Answers(self._hops[-1].profile, self._ask, self._typed, deadline)
+        answers = Answers(self._hops[-1].profile, self._state, deadline)
 
         def for_proxy(prompt: str) -> Answers:
             # What was typed is kept only where one ssh alone can be asking: a prompt proves nothing.
-            if last == 1 and "proxycommand" not in self._hops[0].settings:
-                return Answers(self._hops[0].profile, self._ask, self._typed, deadline)
+            if last == 1 and not self._has_proxy_command:
+                return Answers(self._hops[0].profile, self._state, deadline)
             named = re.match(r"\(?(\S+@[^\s')]+)", prompt)
             blank = dict.fromkeys(("user", "port", "password_env", "password_command"))
             proxy = answers.profile.model_copy(update=blank | {"address": named[1] if named else "its proxy"})
-            return Answers(proxy, self._ask, {}, deadline)
+            return Answers(proxy, replace(self._state, typed={}), deadline)
 
-        # A file for its errors: the master stays behind, and a jump host's ssh would keep a pipe open.
+        # Errors go to a file, since the master and a jump host's ssh stay behind and would keep a pipe open.
         with (
-            Askpass(self._folder, answers, for_proxy if self._is_proxied else None) as askpass,
-            (self._folder / "stderr").open("wb") as errors,
+            Askpass(self.folder, answers, for_proxy if self._is_proxied else None) as askpass,
+            (self.folder / "stderr").open("wb") as stderr,
         ):
-            env = without_passwords(self._workspace)
+            env = without_passwords(self._state.workspace)
             if os.access(askpass.program, os.X_OK):
                 env |= {"SSH_ASKPASS": str(askpass.program), "SSH_ASKPASS_REQUIRE": "force"}
-                if not self._ask:  # Before 8.4, ssh calls it only with a display and no terminal.
+                if not self._state.ask:  # Before 8.4, ssh calls it only with a display and no terminal.
                     env.setdefault("DISPLAY", "none")
-            elif not self._ask:  # /tmp is mounted noexec.
+            elif not self._state.ask:  # /tmp is mounted noexec.
                 options = (*options, *flags(BatchMode="yes"))
             process = await asyncio.create_subprocess_exec(
                 *self._command(last, *options),
@@ -108,8 +106,8 @@ class OpenSshLogin:
                 env=env,
                 stdin=DEVNULL,
                 stdout=DEVNULL,
-                stderr=errors,
-                start_new_session=not self._ask,
+                stderr=stderr,
+                start_new_session=not self._state.ask,
             )
             showing = asyncio.create_task(self._show_proxy())
             try:
@@ -126,49 +124,49 @@ class OpenSshLogin:
         return askpass.problem or self._explain(askpass, answers)
 
     async def _show_proxy(self) -> None:
-        """It may be waiting for the person to open a link."""
-        with (self._folder / "stderr").open(errors="replace") as file:
-            while self._ask and "proxycommand" in self._hops[0].settings:
+        """Show what a ProxyCommand prints, since it may be waiting for the person to open a link."""
+        with (self.folder / "stderr").open(errors="replace") as file:
+            while self._state.ask and self._has_proxy_command:
                 print(file.read(2**16), end="", file=sys.stderr, flush=True)
                 await asyncio.sleep(0.2)
 
-    def _said(self, name: str) -> str:
-        with suppress(FileNotFoundError), (self._folder / name).open("rb") as file:
+    def _log(self, name: str) -> str:
+        with suppress(FileNotFoundError), (self.folder / name).open("rb") as file:
             file.seek(max(file.seek(0, os.SEEK_END) - 2**16, 0))  # A banner has no limit.
             return re.sub(r"(?m)^debug1: .*\n", "", file.read().decode(errors="replace"))
         return ""
 
     def _explain(self, askpass: Askpass, answers: Answers) -> HostError:
-        logs = [self._said(f"{index}.log") for index in range(len(self._hops))]
+        logs = [self._log(f"{index}.log") for index in range(len(self._hops))]
         detail = " ".join(re.findall(r"(?m)^(?:Load key|no such identity)[ -~]*", "\n".join(logs)))
         if askpass.without_password:
-            return askpass.refusal(askpass.without_password, detail)
+            return askpass.login_error(askpass.without_password, detail)
         for hop, keys, log in zip(self._hops, self._keys, logs, strict=True):
             denied = re.search(r"Permission denied \(|authentication failures", log)
             if re.search("REVOKED HOST KEY|revoked by file", log):
-                return ssh_errors.revoked_key(hop.profile)
+                return errors.revoked_key(hop.profile)
             changed = "HOST IDENTIFICATION HAS CHANGED" in log
             if (changed and denied) or re.search("(?m)host key is known|^Host key for .* has changed", log):
-                return keys.refusal(next(iter(re.findall(r"SHA256:[\w+/]+", log)), None), changed)
+                return keys.key_error(next(iter(re.findall(r"SHA256:[\w+/]+", log)), None), changed)
             if denied:
                 self.ran_out_of_tries = denied[0] == "authentication failures" and not answers.sent_password
                 asked = answers if hop is self._hops[-1] else next(reversed(askpass.proxies.values()), None)
-                return askpass.refusal(asked, detail) if asked else ssh_errors.no_accepted_key(hop.profile, detail)
+                return askpass.login_error(asked, detail) if asked else errors.no_accepted_key(hop.profile, detail)
             if "Unable to negotiate" in log:
-                return ssh_errors.no_common_algorithm(hop.profile, _last_lines(log).partition(": ")[2])
+                return errors.no_common_algorithm(hop.profile, _last_lines(log).partition(": ")[2])
             if re.search("ssh: (connect to host|Could not resolve)", log):
-                return ssh_errors.offline(hop.profile, _last_lines(log))
+                return errors.offline(hop.profile, _last_lines(log))
             if "Host key verification failed" in log:
-                message = f"{ssh_errors.title(hop.profile)}: ssh could not verify its host key: {_last_lines(log)}"
+                message = f"{errors.title(hop.profile)}: ssh could not verify its host key: {_last_lines(log)}"
                 return HostError("host_key_unknown", message, "Check its entry in ~/.ssh/config.")
         profile, log = self._hops[-1].profile, logs[-1]
         if not re.search("banner exchange|kex_exchange_identification|UNKNOWN port 65535", log):
-            return ssh_errors.offline(profile, _last_lines(log or self._said("stderr")) or "the login timed out")
+            return errors.offline(profile, _last_lines(log or self._log("stderr")) or "the login timed out")
         if not self._is_proxied:
-            return ssh_errors.no_ssh(profile, _last_lines(log), bool(re.search("Connection (closed|reset)", log)))
-        said = _last_lines("\n".join([self._said("stderr"), *logs])) or "nothing"
+            return errors.no_ssh(profile, _last_lines(log), bool(re.search("Connection (closed|reset)", log)))
+        said = _last_lines("\n".join([self._log("stderr"), *logs])) or "nothing"
         through = "jump host" if len(self._hops) > 1 else "ProxyCommand"
-        message = f"{ssh_errors.title(profile)} was not reached through its {through}, which said: {said.rstrip('.')}."
+        message = f"{errors.title(profile)} was not reached through its {through}, which said: {said.rstrip('.')}."
         return HostError("offline", message, f"Check that the host is on, and that `ssh {profile.address}` works.")
 
 

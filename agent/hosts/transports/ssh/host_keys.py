@@ -17,8 +17,8 @@ from typing import NamedTuple
 from agent.core.errors import HostError
 from agent.core.files import locked, write_atomically
 from agent.core.workspace import Workspace
-from agent.hosts.transports.ssh_config import Hop
-from agent.hosts.transports.ssh_errors import UntrustedKey, revoked_key, title
+from agent.hosts.transports.ssh.config import Hop
+from agent.hosts.transports.ssh.errors import UntrustedKey, revoked_key, title
 
 # The comment on a key that the user accepted by name. Only such a key overrules one in ssh's files.
 _BY_THE_USER = "host-trust"
@@ -26,7 +26,7 @@ _OFF = ("no", "off", "false")
 _ENTRY = re.compile(r"\s*(@\S+\s+)?([^#\s]\S*)\s+(\S+)\s+(AAAA[A-Za-z0-9+/]+=*)(?:\s+(.*))?")
 
 
-class Entry(NamedTuple):
+class KnownKey(NamedTuple):
     marker: str
     key: str  # "TYPE BASE64"
     comment: str
@@ -50,14 +50,16 @@ class HostKeys:
         pinned = [entry.key for entry in theirs if not entry.marker]
         # ssh has a way to verify this host, so a key that fails it is not merely a new one.
         verifiable = checking == "ask" and (self.has_authority or "knownhostscommand" in settings)
-        # As SkyPilot and dstack set it for boxes that come and go.
+        # As SkyPilot and dstack set it for machines that come and go.
         forgets = checking != "ask" and not user_files
         overruled = any(entry.comment == _BY_THE_USER for entry in ours)
         self._uses_ours = not (self.is_strict or forgets) and (overruled or not (pinned or verifiable))
 
         self.known = pinned + [entry.key for entry in ours if self._uses_ours and not entry.marker]
-        self.checking = "yes" if self.is_strict or verifiable else "no" if checking in _OFF else "accept-new"
-        # ssh writes to the first.
+        self.checking = "no" if checking in _OFF else "accept-new"
+        if self.is_strict or verifiable:
+            self.checking = "yes"
+        # ssh adds a new key to the first of these.
         self.files = [self._path if self._uses_ours else Path(os.devnull), *user_files]
 
     @property
@@ -65,11 +67,12 @@ class HostKeys:
         return self.checking != "yes" and not self.known
 
     def in_order(self, algorithms: Iterable[str]) -> list[str]:
-        """The known keys' types first, then the rest: a new rental may have no key of the old type."""
+        """Put the known keys' types first. The rest stay, since a new rental may have no key of the old type."""
         types = {key.split()[0] for key in self.known}
         return sorted(algorithms, key=lambda name: re.sub(r"rsa-sha2-\d+", "ssh-rsa", name) not in types)
 
     def remember(self, key: str) -> None:
+        """Store the key of a host that is new."""
         if self._uses_ours:
             self._write(key)
 
@@ -77,7 +80,7 @@ class HostKeys:
         if key in self.revoked:
             raise revoked_key(self._profile)
         if self.is_strict and key not in self.known:
-            raise self.refusal(fingerprint(key))
+            raise self.key_error(fingerprint(key))
         self._write(f"{key} {_BY_THE_USER}")
 
     def _write(self, entry: str) -> None:
@@ -85,18 +88,19 @@ class HostKeys:
             others = [line for line in _lines(self._path) if re.split(r"[\s,]", line.lower())[0] != self.label]
             write_atomically(self._path, "\n".join([*others, f"{self.label} {entry}"]) + "\n")
 
-    def refusal(self, shown: str | None, changed: bool = False) -> HostError:
-        """`shown` is the fingerprint of the key that was refused."""
+    def key_error(self, shown: str | None, changed: bool = False) -> HostError:
+        """Explain why a key was rejected. `shown` is its fingerprint."""
         profile, changed = self._profile, changed or bool(self.known)
+        kind = "host_key_changed" if changed else "host_key_unknown"
         what = "the host key has changed" if changed else "its host key is not known, or its certificate is not valid"
         message = f"{title(profile)}: {what}." + (f" It now shows {shown}." if shown else "")
-        hint = f"If it is a new rental or was reinstalled, run: gpu-experiment host trust {profile.name}"
-        if self.is_strict:
-            remove = f"remove the old key with `ssh-keygen -R {shlex.quote(self.label)}`, and " * changed
-            add = f"accept this one with `ssh -o StrictHostKeyChecking=ask ssh://{profile.endpoint}`"
-            hint = f"Your SSH config has StrictHostKeyChecking yes. Check the key with the host's owner, {remove}{add}."
-        error = HostError if self.is_strict else UntrustedKey
-        return error("host_key_changed" if changed else "host_key_unknown", message, hint)
+        if not self.is_strict:
+            hint = f"If it is a new rental or was reinstalled, run: gpu-experiment host trust {profile.name}"
+            return UntrustedKey(kind, message, hint)
+        remove = f"remove the old key with `ssh-keygen -R {shlex.quote(self.label)}`, and " if changed else ""
+        add = f"accept this one with `ssh -o StrictHostKeyChecking=ask ssh://{profile.endpoint}`"
+        hint = f"Your SSH config has StrictHostKeyChecking yes. Check the key with the host's owner, {remove}{add}."
+        return HostError(kind, message, hint)
 
 
 def fingerprint(key: str) -> str:
@@ -104,11 +108,11 @@ def fingerprint(key: str) -> str:
     return f"SHA256:{base64.b64encode(digest).decode().rstrip('=')}"
 
 
-def entries(files: Iterable[Path], label: str) -> Iterator[Entry]:
-    """The lines of known_hosts files that are about `label`. A damaged one is passed over."""
+def entries(files: Iterable[Path], label: str) -> Iterator[KnownKey]:
+    """Yield the entries for `label` in known_hosts files. A damaged line is skipped."""
     for line in (line for path in files for line in _lines(path)):
         if (entry := _ENTRY.fullmatch(line)) and _matches(entry[2], label):
-            yield Entry((entry[1] or "").strip(), f"{entry[3]} {entry[4]}", entry[5] or "")
+            yield KnownKey((entry[1] or "").strip(), f"{entry[3]} {entry[4]}", entry[5] or "")
 
 
 def _matches(names: str, label: str) -> bool:
@@ -122,21 +126,21 @@ def _matches(names: str, label: str) -> bool:
 
 
 def _fits(pattern: str, label: str) -> bool:
-    """Only * and ? are wildcards: brackets are part of a name with a port."""
+    """Match a name. Only * and ? are wildcards: brackets are part of a name with a port."""
     if "*" not in pattern and "?" not in pattern:
         return pattern == label
     return bool(re.fullmatch(re.escape(pattern).replace(r"\*", ".*").replace(r"\?", "."), label))
 
 
 def _paths(setting: str) -> list[Path]:
-    """`ssh -G` joins the names with spaces, and does not quote one that has a space in it."""
+    """Split a list of files. `ssh -G` joins the names with spaces, and does not quote one that has a space."""
     pieces = [os.path.expanduser(piece) for piece in re.split(r" (?=[/~])", setting)]
     names = [name for piece in pieces for name in ([piece] if os.path.exists(piece) else piece.split())]
     return [Path(name) for name in names if name not in ("none", os.devnull)]
 
 
 def _lines(path: Path) -> list[str]:
-    """ssh too passes over a file that it cannot read."""
+    """Read a file. Like ssh, treat one that cannot be read as empty."""
     try:
         return path.read_text("utf-8", errors="replace").splitlines()
     except OSError:

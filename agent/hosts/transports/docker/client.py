@@ -13,7 +13,7 @@ from docker.tls import TLSConfig
 from agent.core.engine import Engine, find_engine
 from agent.core.errors import HostError, LabError, UsageError
 from agent.core.profile import Profile
-from agent.hosts.transports.engine_ssh import LOGIN_TIMEOUT_S, SshAdapter
+from agent.hosts.transports.docker.ssh_adapter import LOGIN_TIMEOUT_S, SshAdapter
 
 FIRST_ANSWER_S, API_TIMEOUT_S = 7, 60
 _UNREACHABLE = (
@@ -21,7 +21,7 @@ _UNREACHABLE = (
 )
 
 
-class Client(docker.APIClient):
+class EngineClient(docker.APIClient):
     is_podman = False
 
     def __init__(self, engine: Engine) -> None:
@@ -33,7 +33,7 @@ class Client(docker.APIClient):
             self.mount("http+docker://", self.ssh)
             self.timeout += LOGIN_TIMEOUT_S
 
-    def greet(self) -> None:
+    def read_version(self) -> None:
         about = self.version(api_version=False)
         self._version, self.timeout = about["ApiVersion"], API_TIMEOUT_S
         self.is_podman = any("Podman" in part["Name"] for part in about.get("Components") or ())
@@ -43,15 +43,15 @@ class Client(docker.APIClient):
         return {**super().merge_environment_settings(*args, **kwargs), "verify": self.verify}
 
 
-def connect(profile: Profile) -> Client:
+def connect(profile: Profile) -> EngineClient:
     engine, host = find_engine(profile.engine), f"Host {profile.name}"
     try:
-        client = Client(engine)
+        client = EngineClient(engine)
     except (DockerException, ValueError) as error:
         hint = "An address starts with unix://, tcp:// or ssh://."
         raise UsageError("docker_context", f"{host}: {engine} cannot be used: {error}", hint) from error
     try:
-        client.greet()
+        client.read_version()
     except (DockerException, OSError, LookupError, TypeError) as error:
         with client:
             raise _explain(host, engine, error, client.ssh) from error
@@ -74,7 +74,7 @@ def _explain(host: str, engine: Engine, error: Exception, ssh: SshAdapter | None
         cause = earlier
     said = str(getattr(cause, "explanation", None) or getattr(cause, "strerror", None) or cause).strip(" .\n")[:500]
     if ssh:
-        said = ssh.last_words() or f"ssh: {said}"
+        said = ssh.stderr_tail() or f"ssh: {said}"
         hint = "Check that ssh logs in there with no prompt, and that `docker ps` works in that account."
         kind = "offline" if re.search(_UNREACHABLE, said) and not isinstance(cause, FileNotFoundError) else "docker"
         return HostError(kind, f"{host}: the Docker engine at {engine} cannot be reached: {said}", hint)

@@ -1,0 +1,1 @@
+"""Containers as hosts, on a Docker or Podman engine."""

@@ -1,0 +1,236 @@
+"""The asyncssh client: one session, no SFTP, and any jump hosts on the way."""
+
+import asyncio
+import os
+import socket
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+import asyncssh
+
+from agent.core.errors import HostError, LabError, LinkLost, UsageError
+from agent.hosts.transports.base import LoginState, Pipe, shell_command
+from agent.hosts.transports.ssh import errors
+from agent.hosts.transports.ssh.answers import Answers
+from agent.hosts.transports.ssh.asyncssh_settings import address_of, locked_keys, options_for, public_text
+from agent.hosts.transports.ssh.config import Hop, has_ssh, is_plain_key
+from agent.hosts.transports.ssh.host_keys import HostKeys, fingerprint
+from agent.hosts.transports.ssh.transport import Ssh
+
+SESSION_TIMEOUT_S = 30
+
+
+class AsyncSsh(Ssh):
+    def __init__(self, hops: list[Hop], state: LoginState) -> None:
+        super().__init__(hops, state)
+        self._connections: list[asyncssh.SSHClientConnection] = []
+
+    async def connect(self) -> None:
+        try:
+            for hop in self._hops:
+                await self._log_in(hop)
+        except BaseException:
+            await self.close()
+            raise
+
+    async def trust(self) -> str:
+        *jumps, target = self._hops
+        try:
+            for hop in jumps:
+                if not (keys := HostKeys(self._state.workspace, hop)).is_strict:
+                    await self._trust(hop, keys)
+                await self._log_in(hop)
+            return await self._trust(target, HostKeys(self._state.workspace, target))
+        finally:
+            await self.close()
+
+    async def _trust(self, hop: Hop, keys: HostKeys) -> str:
+        options = options_for(hop, keys)
+        try:
+            async with asyncio.timeout(hop.timeout_s):
+                key = await asyncssh.get_server_host_key(
+                    address_of(hop),
+                    options.port,
+                    tunnel=self._tunnel,
+                    options=options,
+                    config=None,
+                    # As at a login, so that of a server's several keys this is the one that was rejected.
+                    server_host_key_algs=options.server_host_key_algs,
+                )
+        except (OSError, asyncssh.Error) as error:
+            raise _unreachable(hop, error, connected=False) from error
+        assert key is not None
+        await asyncio.to_thread(keys.trust, public_text(key))
+        return public_text(key)
+
+    @property
+    def _tunnel(self) -> asyncssh.SSHClientConnection | None:
+        return self._connections[-1] if self._connections else None
+
+    async def _log_in(self, hop: Hop) -> None:
+        keys = HostKeys(self._state.workspace, hop)
+        try:
+            options = await asyncio.to_thread(options_for, hop, keys)
+        except UsageError:
+            self.openssh_may_succeed = not hop.profile.key or is_plain_key(Path(hop.profile.key))
+            raise
+        deadline = asyncio.timeout(hop.timeout_s)
+        answers = Answers(hop.profile, self._state, deadline)
+        # ssh asks for a passphrase only if the host takes that key, and does so before it asks for a password.
+        left_to_ssh = has_ssh() and any(os.path.exists(path) and not is_plain_key(path) for path in hop.identities)
+        login = _Login(answers, keys, locked_keys(hop), may_ask=not left_to_ssh)
+        try:
+            async with deadline:
+                connection = await asyncssh.connect(
+                    address_of(hop),
+                    options.port,
+                    options=options,
+                    config=None,
+                    tunnel=self._tunnel,
+                    client_factory=lambda: login,
+                )
+            self._connections.append(connection)
+        except (OSError, asyncssh.Error) as error:
+            if isinstance(error, asyncssh.PermissionDenied) and answers.sent_password:
+                answers.forget(hop.profile.endpoint)
+            if login.problem:
+                raise login.problem from error
+            failure = _explain(hop, login, error)
+            tolerated = failure.kind == "host_key_changed" and keys.checking == "no"
+            self.openssh_may_succeed = tolerated or failure.kind in ("login", "algorithms", "host_key_unknown")
+            raise failure from error
+        finally:
+            if login.new_key and login.began_auth:  # Only then has the server proved that the key is its own.
+                await asyncio.to_thread(keys.remember, login.new_key)
+        self.used_password = answers.sent_password
+
+    async def start(self, script: str) -> Pipe:
+        try:
+            async with asyncio.timeout(SESSION_TIMEOUT_S):
+                process = await self._open_session(shell_command(script))
+        except (OSError, asyncssh.Error) as error:
+            host = errors.title(self._hops[-1].profile)
+            message = f"{host} accepted the login, but not a command: {str(error) or 'no answer'}."
+            raise LinkLost("session", message, "Check that `ssh HOST true` works.") from error
+
+        async def close() -> None:
+            process.close()
+
+        return Pipe(process.stdin, process.stdout, process.stderr, close, lambda: process.exit_status)
+
+    async def _open_session(self, command: str) -> "asyncssh.SSHClientProcess[bytes]":
+        # With `SendEnv` in ~/.ssh/config, a password's variable would otherwise reach the run.
+        create = partial(self._connections[-1].create_process, command, encoding=None, request_pty=False, send_env=[])
+        for _ in range(10):
+            # With MaxSessions 1, the server may not yet have let go of the session before this one.
+            with suppress(asyncssh.ChannelOpenError):
+                return await create()
+            await asyncio.sleep(0.1)
+        return await create()
+
+    async def close(self) -> None:
+        while self._connections:
+            connection = self._connections.pop()
+            connection.close()
+            await connection.wait_closed()
+
+
+class _Login(asyncssh.SSHClient):
+    """Judges a server's key and answers its questions. The `locked` keys are tried once the others have failed."""
+
+    def __init__(self, answers: Answers, keys: HostKeys, locked: list[Path], may_ask: bool) -> None:
+        self.answers, self.keys, self._locked, self._may_ask = answers, keys, locked, may_ask
+        self.connected = self.began_auth = self._tried_interactive = False
+        self.new_key: str | None = None
+        # asyncssh would swallow an exception from a callback, so it waits here.
+        self.problem: LabError | None = None
+
+    def connection_made(self, conn: asyncssh.SSHClientConnection) -> None:
+        self.connected = True
+
+    def validate_host_public_key(self, host: str, addr: str, port: int, key: asyncssh.SSHKey) -> bool:
+        shown = public_text(key)
+        if shown in self.keys.revoked:
+            self.problem = errors.revoked_key(self.answers.profile)
+            return False
+        if shown in self.keys.known:
+            return True
+        self.new_key = shown
+        return self.keys.accepts_new
+
+    def begin_auth(self, username: str) -> None:
+        self.began_auth = True
+        self.answers.extend_deadline()
+
+    def public_key_auth_requested(self) -> list[asyncssh.SSHKey] | None:
+        """Called once the agent's keys and the unencrypted ones have failed."""
+        if not self._locked:
+            return None
+        path = str(self._locked.pop(0))
+        try:
+            return [asyncssh.read_private_key(path, self.answers.passphrase(path))]
+        except ValueError:
+            self.answers.forget(path)
+            self.problem = errors.locked_key(path)
+            return None
+
+    async def password_auth_requested(self, question: str = "Password") -> str | None:
+        try:
+            return None if self.problem else await self.answers.password(question, self._may_ask)
+        except LabError as error:
+            self.problem = error
+            return None
+
+    def kbdint_auth_requested(self) -> str | None:
+        tried, self._tried_interactive = self._tried_interactive, True
+        return None if tried or self.problem else ""
+
+    async def kbdint_challenge_received(
+        self, name: str, instructions: str, lang: str, prompts: Sequence[tuple[str, bool]]
+    ) -> list[str] | None:
+        answers = []
+        for prompt, echo in prompts:
+            answer = await self._answer(prompt.strip(), echo)
+            if answer is None:
+                return None
+            answers.append(answer)
+        return answers
+
+    async def _answer(self, prompt: str, echo: bool) -> str | None:
+        if self.answers.wants_password(prompt, echo):
+            return await self.password_auth_requested(prompt)
+        try:
+            return self.answers.second_factor(prompt, echo)
+        except LabError as error:
+            self.problem = error
+            return None
+
+
+def _explain(hop: Hop, login: _Login, error: Exception) -> HostError:
+    if isinstance(error, asyncssh.HostKeyNotVerifiable):
+        return login.keys.key_error(login.new_key and fingerprint(login.new_key))
+    if isinstance(error, asyncssh.PermissionDenied) and login.answers.sent_password:
+        return errors.wrong_password(hop.profile)
+    if isinstance(error, asyncssh.PermissionDenied) or "authentication failures" in str(error):
+        return errors.no_accepted_key(hop.profile)
+    if login.began_auth:
+        return LinkLost("link_lost", f"{errors.title(hop.profile)} stopped answering during the login.", "Try again.")
+    return _unreachable(hop, error, login.connected)
+
+
+def _unreachable(hop: Hop, error: Exception, connected: bool) -> HostError:
+    if isinstance(error, asyncssh.KeyExchangeFailed) and "matching" in error.reason:
+        return errors.no_common_algorithm(hop.profile, error.reason.partition(",")[0] + ".")
+    if connected:
+        what = f"said nothing for {hop.timeout_s} s" if isinstance(error, TimeoutError) else f"failed: {error}"
+        hung_up = isinstance(error, asyncssh.ConnectionLost | ConnectionError)
+        return errors.no_ssh(hop.profile, f"the port {what}", hung_up)
+    if isinstance(error, socket.gaierror):
+        why = "its name is not known"
+    elif isinstance(error, TimeoutError):
+        why = f"no answer in {hop.timeout_s} s"
+    else:
+        why = os.strerror(error.errno).lower() if isinstance(error, OSError) and error.errno else str(error)
+    return errors.offline(hop.profile, why)
