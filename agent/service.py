@@ -173,7 +173,9 @@ class Service:
     @_operation
     async def report(self, run_id: str, *, bundle: str | os.PathLike[str] | None = None) -> Json:
         """Return a run with its `usage` and `advice`. With `bundle`, also pack them in that .tar.gz."""
-        return await asyncio.to_thread(reports.report, await self.status(run_id), self.workspace, bundle)
+        return (
+            await asyncio.to_thread(reports.report_usage, await self.status(run_id), self.workspace, bundle)
+        ).as_json()
 
     # Studies
 
@@ -271,17 +273,18 @@ class Service:
     @_operation
     async def search(self, text: str, limit: int = 10) -> Json:
         """Return the notes and findings that match best, as `hits`, and their `total`."""
-        from agent.notes.search import search
+        from agent.notes.search import search_notebook
 
         secrets = known_secrets(self.workspace) if self.policy.is_model else ()
-        return await asyncio.to_thread(search, self.workspace, text, limit, secrets, self.policy.inside)
+        found = await asyncio.to_thread(search_notebook, self.workspace, text, limit, secrets, self.policy.inside)
+        return found.as_json()
 
     @_operation
     async def audit(self, *, fix: bool = False, check: bool = False) -> Json:
         """Check the notes and MEMORY.md against the runs. Mark stale findings, unless `check`."""
-        from agent.workflows.audit import audit
+        from agent.workflows.audit import audit_notebook
 
-        return await asyncio.to_thread(audit, self.workspace, fix, check)
+        return (await asyncio.to_thread(audit_notebook, self.workspace, fix, check)).as_json()
 
     @_operation
     async def forget(self, run_id: str, *, undo: bool = False, progress: Progress | None = None) -> Run:

@@ -13,8 +13,8 @@ from agent import Service
 from agent.core.run import Run
 from agent.core.store import RunStore
 from agent.core.workspace import Workspace
-from agent.notes import Notebook
 from agent.notes.index import Index, save_index
+from agent.notes.notebook import Notebook
 
 ROUNDS, EXPERIMENTS = 11, 30
 

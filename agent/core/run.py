@@ -35,7 +35,7 @@ class Stored(BaseModel):
 
 
 class Device(Stored):
-    kind: str
+    kind: str = Field(description="`cuda`, `mps` or `cpu`.")
     name: str
 
 
@@ -44,13 +44,13 @@ class Finding(Stored):
     value: int | float
     unit: str = ""
     basis: Literal["measured", "simulated", "modelled", "reported"]
-    low: float | None = None
-    high: float | None = None
+    low: float | None = Field(default=None, description="The lower quartile.")
+    high: float | None = Field(default=None, description="The upper quartile.")
     better: Literal["higher", "lower"] | None = None
-    n: int | None = None
+    n: int | None = Field(default=None, description="The number of samples.")
     title: str | None = None
     title_zh: str | None = None
-    host_bound: bool = False  # It derives from a timing in which the GPU waited for the host to launch work.
+    host_bound: bool = Field(default=False, description="Whether it derives from a timing bound by the host.")
 
 
 class Gate(Stored):
@@ -85,7 +85,7 @@ class Advice(Stored):
     action_zh: str | None = None
     evidence_zh: str | None = None
     place: str | None = None
-    gain: str | None = None  # Of advice from a profile, in words.
+    gain: str | None = Field(default=None, description="For advice from a profile, its bound in words.")
 
 
 CheckStatus = Literal["PASS", "WARN", "FAIL", "UNKNOWN", "SKIP"]
@@ -103,7 +103,14 @@ class Check(Stored):
 class Remark(Stored):
     text: str
     text_zh: str | None = None
-    code: str | None = None  # Its entry in the message catalogue. Programs test this, never the text.
+    code: str | None = Field(default=None, description="A stable name. Programs test this, never the text.")
+
+    @model_validator(mode="after")
+    def _add_code(self) -> Self:
+        """Format 1 allows a remark without a code. These are the words of those that `fetch` later removes."""
+        if self.code is None and " stayed on the host" in self.text:
+            self.code = "outcome.log_left" if self.text.startswith("The rest of") else "outcome.files_left"
+        return self
 
     @classmethod
     def of(cls, message: Message) -> Self:
@@ -111,22 +118,22 @@ class Remark(Stored):
 
 
 class Source(Stored):
-    script: str  # Its name under the run's source/ folder.
-    origin: str  # What to pass to `run` to repeat it.
+    script: str = Field(description="Its name under `source/`.")
+    origin: str = Field(description="What to pass to `run` to repeat it.")
     sha256: str
     git_commit: str | None
     uses_kit: bool
-    by_model: bool = False
-    kind: str = "python"  # Or shell, cuda or command.
+    by_model: bool = Field(default=False, description="Whether it holds a model's code.")
+    kind: str = Field(default="python", description="`python`, `shell`, `cuda` or `command`.")
     command: str | None = None
     root: str | None = None
 
 
 class Data(Stored):
     name: str
-    origin: str  # What to pass to --data to have it again.
-    at: list[str]  # Where it is linked, from the script's working folder.
-    path: str  # On the host.
+    origin: str = Field(description="What to pass to `--data` to use it again.")
+    at: list[str] = Field(description="Its links, from the script's working folder.")
+    path: str = Field(description="Its path on the host.")
     # Unknown for a folder that the host had of its own.
     files: int | None = None
     bytes: int | None = None
@@ -139,14 +146,14 @@ class Placement(Stored):
     # Once the host has had the run, a host without it is no reason to start it again.
     accepted: bool = False
     has_hooks: bool = False
-    outside: list[str] = []  # What it wrote as ../NAME.
-    deleted: list[str] = []  # What it removed, of the files fetched in mid-run and those that it was resumed with.
-    links: dict[str, str] = {}  # The links that it made, by their paths in its folder on the host.
-    carried_links: dict[str, str] = {}  # Those of the resumed run, if its files were sent from here.
-    overwritten: dict[str, str] = {}  # The pushed SHA-256 of each file of its data that it replaced.
-    edited: list[str] = []  # The user's files that it took in place of the resumed run's.
-    secret_files: list[str] | None = None  # The outputs in which the host found a secret; None until it has looked.
-    interrupted: bool = False  # Ctrl-C came before the host was known to have it.
+    outside: list[str] = Field(default=[], description="The names that it wrote as `../NAME`.")
+    deleted: list[str] = Field(default=[], description="The fetched or inherited files that it removed.")
+    links: dict[str, str] = Field(default={}, description="The links that it made, by path.")
+    carried_links: dict[str, str] = Field(default={}, description="The links that it was resumed with.")
+    overwritten: dict[str, str] = Field(default={}, description="The pushed SHA-256 of data that it replaced.")
+    edited: list[str] = Field(default=[], description="Your files that replaced the resumed run's.")
+    secret_files: list[str] | None = Field(default=None, description="Outputs that hold a secret, once searched.")
+    interrupted: bool = Field(default=False, description="Whether Ctrl-C interrupted its start.")
 
 
 Agreed = Literal["reproduced", "differs", "unclear"]
@@ -158,8 +165,8 @@ class Agreement(Stored):
     key: str
     unit: str
     stored: int | float
-    rerun: int | float | None  # None if a rerun did not report it.
-    tolerance: float  # As a share of the stored value. 0 asks for the same value.
+    rerun: int | float | None = Field(description="Null if a rerun did not report it.")
+    tolerance: float = Field(description="A share of the stored value; 0 requires equality.")
     verdict: Agreed
     reason: str
     reason_zh: str
@@ -174,19 +181,19 @@ class Verification(Stored):
     reruns: list[str]
     verdict: Agreed
     findings: list[Agreement]
-    differences: list[Remark]  # Between the run's circumstances and the reruns'.
+    differences: list[Remark] = Field(description="What changed between the run and its reruns.")
 
     def keys_with(self, verdict: Agreed) -> list[str]:
         return [finding.key for finding in self.findings if finding.verdict == verdict]
 
 
 class Run(Stored):
-    id: str
-    experiment: str
+    id: str = Field(description="An opaque id.")
+    experiment: str = Field(description="The experiment, the script or `--name`.")
     host: str
     state: State
-    reason: str | None = None
-    exit_code: int | None = None
+    reason: str | None = Field(default=None, description="Why it is in that state.")
+    exit_code: int | None = Field(default=None, description="Signal N gives 128 + N.")
     device: Device
     findings: list[Finding] = []
     gates: list[Gate] = []
@@ -194,37 +201,37 @@ class Run(Stored):
     advice: list[Advice] = []
     warnings: list[Remark] = []
     conclusions: list[Remark] = []
-    verdict: CheckStatus | None = None
+    verdict: CheckStatus | None = Field(default=None, description="A validation's worst check.")
     checks: list[Check] = []
-    usage: list[dict[str, Any]] = []
-    disturbed: bool = False
-    fetched: bool = False
-    left_on_host: list[LeftFile] = []
-    dir: str
-    note: str | None = None
-    remembered: bool = False
-    retracted: bool = False
-    stale: list[str] = []  # Its files that have changed since, as of the last audit.
-    contradicts: str | None = None  # The run that MEMORY.md had until this one.
-    verifications: list[Verification] = []  # The latest on each device.
-    verifying: list[str] = []  # Reruns that have not been judged yet.
-    seal: str | None = None  # The digest of its findings when its note was first written.
-    commentary: str | None = None
-    memory_commentary: str | None = None
-    by_model: bool = False
-    gpus: int = 1  # On each node.
+    usage: list[dict[str, Any]] = Field(default=[], description="What each node and GPU used.")
+    disturbed: bool = Field(default=False, description="Whether its device was shared, throttled or suspended.")
+    fetched: bool = Field(default=False, description="Whether its results have been downloaded.")
+    left_on_host: list[LeftFile] = Field(default=[], description="Up to 100 files that were not downloaded.")
+    dir: str = Field(description="Its folder, from the workspace.")
+    note: str | None = Field(default=None, description="Its note, from the workspace.")
+    remembered: bool = Field(default=False, description="Whether `MEMORY.md` has been updated.")
+    retracted: bool = Field(default=False, description="Whether `forget` retracted it.")
+    stale: list[str] = Field(default=[], description="Its files that had changed at the last audit.")
+    contradicts: str | None = Field(default=None, description="The earlier run that it disagreed with.")
+    verifications: list[Verification] = Field(default=[], description="The latest on each device.")
+    verifying: list[str] = Field(default=[], description="Reruns that have not been judged yet.")
+    seal: str | None = Field(default=None, description="A digest of `findings`, to detect edits.")
+    commentary: str | None = Field(default=None, description="A model's text for the note.")
+    memory_commentary: str | None = Field(default=None, description="A model's text for `MEMORY.md`.")
+    by_model: bool = Field(default=False, description="Whether a model started it.")
+    gpus: int = Field(default=1, description="On each node.")
     nodes: int = 1
     torchrun: bool = False
-    slurm: dict[str, Any] | None = None
-    directives: list[str] | None = None  # Those of the user's own job script.
+    slurm: dict[str, Any] | None = Field(default=None, description="The resolved request, with its `cluster`.")
+    directives: list[str] | None = Field(default=None, description="Those of your own job script.")
     job_id: str | None = None
-    attempt: int = 1
+    attempt: int = Field(default=1, description="How often the job has started.")
     question: str = ""
     question_zh: str | None = None
     lang: Lang
     size: Literal["quick", "full"] | None
-    parameters: dict[str, Any]
-    overrides: list[str]
+    parameters: dict[str, Any] = Field(description="All values that were used.")
+    overrides: list[str] = Field(description="The parameters that were set.")
     arguments: list[str]
     seed: int | None
     timeout_s: float | None
@@ -234,25 +241,25 @@ class Run(Stored):
     name: str | None = None
     why: str | None = None
     env: dict[str, str] = {}
-    secret_env: list[str] = []  # The names alone.
+    secret_env: list[str] = Field(default=[], description="The names of the forwarded secrets.")
     setup: str | None = None
     data: list[Data] = []
     resumed_from: str | None = None
     metrics: dict[str, str] = {}
     keep: list[str] = []
     profile: Literal["torch", "values", "nsys", "ncu"] | None = None
-    part_of: str | None = None  # The id of its study. Such a run is left out of its experiment's note and MEMORY.md.
-    point: dict[str, Any] = {}  # In a sweep, its values of --set.
+    part_of: str | None = Field(default=None, description="Its sweep, its comparison or `verify:ID`.")
+    point: dict[str, Any] = Field(default={}, description="In a sweep, its values of `--set`.")
     price_per_hour: float | None = None
-    cost: float | None = None
+    cost: float | None = Field(default=None, description="`price_per_hour` times its wall time.")
     source: Source
-    environment: dict[str, Any]
+    environment: dict[str, Any] = Field(description="Versions and hardware.")
     constraints: list[str]
     placement: Placement
-    created_at: datetime
+    created_at: datetime = Field(description="Like all times, UTC on the client's clock.")
     started_at: datetime | None = None
     ended_at: datetime | None = None
-    wall_s: float | None = None
+    wall_s: float | None = Field(default=None, description="Excludes time suspended by Slurm.")
     format: int = FORMAT
     # Why the host could not be asked, so that `state` is only the last one known. Never stored.
     unreachable: str | None = Field(default=None, exclude=True)

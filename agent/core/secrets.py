@@ -10,10 +10,13 @@ from agent.core.placeholders import held
 from agent.core.profile import Profile, declared_secrets
 from agent.core.workspace import Workspace
 from agent.worker import secrets
+from agent.worker.secrets import DISTINCT as DISTINCT
 from agent.worker.secrets import MAX_SEARCHED_BYTES as MAX_SEARCHED_BYTES
 from agent.worker.secrets import as_printed as as_printed
 from agent.worker.secrets import find as find
 from agent.worker.secrets import hide as hide
+from agent.worker.secrets import holds as holds
+from agent.worker.secrets import looks_random as looks_random
 
 # Wider than `secrets.is_secret`, since a model's code loses little by lacking a variable.
 _HIDDEN_NAME = r"(?i)(^|_)(TOKEN|SECRET|PASS|KEY|APIKEY|CREDENTIALS?|AUTH|PAT)($|_)|PASSW(OR)?D|_PWD?$|SSHPASS"

@@ -5,7 +5,7 @@ from typing import Any
 
 from agent.core.figures import figure, png
 from agent.notes.plots import COLOURS, MAX_LINES, WIDTH_IN, style_axes
-from agent.results.telemetry import FAULT_BITS, Node, Part
+from agent.results.telemetry import THROTTLE_REASONS, Node, Part
 
 MAX_POINTS = 600
 _GPU_PANELS = {
@@ -55,7 +55,7 @@ def _draw_panel(axes: Any, key: str, parts: list[tuple[str, Part]], unit_s: int)
         style = {"color": COLOURS[number % len(COLOURS)], "linestyle": "-" if number < len(COLOURS) else "--"}
         axes.plot([at / unit_s for at in times], [value / divisor for value in values], label=label[:30], **style)
         if key == "clock_mhz":
-            throttled = [at / unit_s for at, _, mask in part.rows("throttle") if int(mask) & sum(FAULT_BITS)]
+            throttled = [at / unit_s for at, _, mask in part.rows("throttle") if int(mask) & sum(THROTTLE_REASONS)]
             axes.plot(throttled, [0] * len(throttled), "|", color="red", markersize=14)
     axes.set_ylim(0, 105 if key == "utilization_pct" else max(axes.get_ylim()[1] * 1.1, 1e-3))
     axes.set_title(title, loc="left", fontsize=9, pad=2)

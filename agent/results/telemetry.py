@@ -24,7 +24,6 @@ THROTTLE_REASONS = {
     0x40: message("throttle.hardware_thermal"),
     0x80: message("throttle.power_brake"),
 }
-FAULT_BITS = {bit: (reason.en, reason.zh) for bit, reason in THROTTLE_REASONS.items()}
 THERMAL_BITS, POWER_CAP_BIT = 0x60, 0x4
 
 

@@ -18,7 +18,7 @@ from agent.results.failures import advise, diagnose, divergence
 from agent.results.findings import Reported, matches_any
 from agent.results.health import record_verdict, run_checks
 from agent.results.records import Observation, Records, read_records
-from agent.results.telemetry import FAULT_BITS, Node, read_telemetry
+from agent.results.telemetry import THROTTLE_REASONS, Node, read_telemetry
 from agent.results.usage import diagnose_use, summarise
 
 _OVER_FETCH_LIMIT = "over the fetch limit"  # A `reason` that the worker gives for leaving a file on the host.
@@ -157,7 +157,7 @@ def _warn_of_throttling(run: Run, nodes: list[Node]) -> None:
     for node, gpu in throttled[:4]:
         prefix = f"{node.name} " if len(nodes) > 1 else ""
         causes = joined(gpu.throttle_reasons(), ", ", "、")
-        times = {"throttled_s": gpu.throttled_s(sum(FAULT_BITS)), "elapsed_s": node.elapsed_s}
+        times = {"throttled_s": gpu.throttled_s(sum(THROTTLE_REASONS)), "elapsed_s": node.elapsed_s}
         run.disturbed = True
         _warn(run, "outcome.throttled", gpu=f"{prefix}GPU {gpu.about['index']}", causes=causes, **times)
 

@@ -5,7 +5,7 @@ import asyncio
 from agent.core.errors import LabError
 from agent.core.profile import Profile
 from agent.core.replies import Survey
-from agent.notes import Notebook
+from agent.notes.notebook import Notebook
 from agent.runs.handle import RunHandle
 
 

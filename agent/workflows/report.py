@@ -57,10 +57,6 @@ def report_usage(run: Run, workspace: Workspace, bundle: str | os.PathLike[str] 
     return report
 
 
-def report(run: Run, workspace: Workspace, bundle: str | os.PathLike[str] | None) -> dict[str, Any]:
-    return report_usage(run, workspace, bundle).as_json()
-
-
 def bar(name: str, used: float | None, total: float | None, detail: str = "") -> str:
     if used is None or not total:
         return f"  {name:<14}{'unknown' if used is None else detail}"

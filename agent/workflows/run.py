@@ -12,7 +12,7 @@ from agent.core.files import is_named, list_files
 from agent.core.run import Remark, Run
 from agent.core.settings import Lang
 from agent.core.spec import RunSpec
-from agent.notes import Notebook
+from agent.notes.notebook import Notebook
 from agent.runs.context import Context
 from agent.runs.handle import RunHandle
 from agent.runs.prepare import Program, admit, prepare

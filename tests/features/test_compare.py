@@ -192,7 +192,7 @@ async def test_a_faster_side_with_another_checksum_does_not_pass(user):
     checksum, step = found["findings"]
     assert (checksum["verdict"], checksum["reason"]) == ("changed", f"{10**17} in A, {10**17 + 1} in B")
     assert step["verdict"] == "better" and step["reason"].endswith("but the results differ: checksum")
-    assert "results are not A’s: `checksum`" in user.read(found["note"]) and user.json("audit")["ok"]
+    assert "A and B computed different results: `checksum`" in user.read(found["note"]) and user.json("audit")["ok"]
 
     # A record without the field has verdicts that were given one by one. They stay, and are not said to hold together.
     record = user.root / found["dir"] / "comparison.json"
@@ -200,7 +200,7 @@ async def test_a_faster_side_with_another_checksum_does_not_pass(user):
     found["findings"][0] |= {"low": 0.5, "high": 0.5, "reason": None, "reason_zh": None}
     record.write_text(json.dumps(found))
     user.json("audit", "--fix")
-    assert json.loads(record.read_text()) == found and "For each row" in user.read(found["note"])
+    assert json.loads(record.read_text()) == found and "In each row" in user.read(found["note"])
 
 
 @pytest.fixture

@@ -213,7 +213,7 @@ async def test_a_sweep_retries_only_what_failed_and_writes_one_note(user, servic
 
     for run in second.runs.values():
         shutil.rmtree(user.root / run.dir)
-    assert await problems(fix=True) == [] and "No finding stands" in user.read(second.note)
+    assert await problems(fix=True) == [] and "There are no findings" in user.read(second.note)
 
 
 @pytest.mark.slow
@@ -245,7 +245,7 @@ async def test_the_note_follows_wait_verify_and_an_edited_module(user, service):
     assert "reproduce" not in await note()
 
     user.write("model.py", "loss = len")
-    assert "changed since these points ran: `model.py`" in await note()
+    assert "changed since the points ran: `model.py`" in await note()
     assert (await sweep()).earlier == [] and "Stale" not in await note()
 
 
@@ -303,7 +303,7 @@ def test_points_fill_the_free_gpus_and_hosts_and_unlike_devices_are_named(user, 
 
     assert {point["host"] for point in sweep["points"]} == {"local", "box"} and started(user) == list("1234")
     assert sweep["best"]["across_devices"] and len(sweep["best_by_device"]) == 2
-    assert "unlike devices" in user.read(sweep["note"])
+    assert "different devices" in user.read(sweep["note"])
 
 
 @pytest.mark.slow

@@ -158,8 +158,8 @@ def die_in(user, function):
         "steps.driver.note_progress",
         "steps.attach._Files._place",
         "steps.driver.conclude",
-        "notes.sheets.write_block",
-        "notes.notebook.memory_sheets",
+        "notes.notebook.write_block",
+        "notes.notebook.memory_blocks",
     ],
 )
 def test_wait_completes_a_run_whose_client_died_at_any_step(user, function):

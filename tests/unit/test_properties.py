@@ -21,10 +21,12 @@ from agent.core.replies import Status
 from agent.core.run import State
 from agent.core.settings import read_toml
 from agent.core.store import RunStore
+from agent.hosts.client import HostClient
 from agent.hosts.ssh_line import parse_ssh_line
 from agent.interfaces.cli.output import show_check, show_run
 from agent.interfaces.cli.session import Session
-from agent.notes import Notebook, page
+from agent.notes import page
+from agent.notes.notebook import Notebook
 from agent.runs import check
 from agent.runs.outcome import conclude
 from agent.worker.devices import smi
@@ -97,7 +99,10 @@ def finish(tmp_path_factory):
         if not run.is_published:
             run = notebook.update_memory(notebook.write_note(run))
         show_run(Session(json=False, workspace_option=str(user.root)), run)
-        json.dumps([reporting.report(run, service.workspace, None), store.load(run.id).as_json()], allow_nan=False)
+        json.dumps(
+            [reporting.report_usage(run, service.workspace, None).as_json(), store.load(run.id).as_json()],
+            allow_nan=False,
+        )
         assert run.ended
         assert run.is_published
         assert run.started_at is None or run.id in user.read(run.note)
@@ -171,7 +176,9 @@ def test_check_reports_or_refuses_whatever_one_value_from_its_host_is(path, odd)
 
     host = SimpleNamespace(facts={}, call=answer, send=lambda *a, **k: asyncio.ensure_future(answer(*a, **k)))
     try:
-        report = asyncio.run(check.report(host, parse_profile("local", {}), {"a": "a.py"}))
+        report = asyncio.run(
+            check.report(HostClient(host, parse_profile("local", {})), "project", {"a": "a.py"})
+        ).as_json()
     except LabError as error:
         assert error.kind == "protocol"
         assert odd != "x"

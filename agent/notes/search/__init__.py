@@ -60,7 +60,3 @@ def search_notebook(
         if len(hits) == limit:
             break
     return SearchResult(text, total, hits)
-
-
-def search(*arguments: Any) -> dict[str, Any]:
-    return search_notebook(*arguments).as_json()

@@ -70,7 +70,3 @@ def audit_notebook(workspace: Workspace, fix: bool = False, check: bool = False)
         fixed=fixes.files,
         replaced=fixes.backup,
     )
-
-
-def audit(workspace: Workspace, fix: bool = False, check: bool = False) -> dict[str, Any]:
-    return audit_notebook(workspace, fix, check).as_json()

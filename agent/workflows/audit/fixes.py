@@ -45,11 +45,11 @@ def mark_stale(found: Inspection, stale: dict[str, list[str]]) -> None:
         notebook.write(block for block in blocks + notebook.memory_blocks(index) if block.path not in faulty)
     sweep_note.renew(store, runs, unless=lambda sweep: workspace.root / str(sweep.note) in faulty)
     for stored, due in concluded(found.store):
-        note, record = due.sheet(workspace).path, workspace.comparisons / due.id / RECORD
+        note, record = due.block(workspace).path, workspace.comparisons / due.id / RECORD
         if stored.agrees_with(due) or faulty & {note, record}:
             continue
         if note.exists():
-            notebook.write([due.sheet(workspace)])
+            notebook.write([due.block(workspace)])
         due.save(workspace)
 
 

@@ -99,8 +99,8 @@ class Inspection:
             if history.entries or block.path.exists():  # A note may be deleted along with its runs.
                 yield block
         yield from notebook.memory_blocks(self.index)
-        yield from (sweep_note.sheet(self.workspace, sweep, notebook.drawing) for sweep in self._sweeps)
-        blocks = (comparison.sheet(self.workspace) for comparison in self.comparisons.values())
+        yield from (sweep_note.block(self.workspace, sweep, notebook.drawing) for sweep in self._sweeps)
+        blocks = (comparison.block(self.workspace) for comparison in self.comparisons.values())
         yield from (block for block in blocks if block.path.exists())
 
     def staleness(self) -> dict[str, list[str]]:

@@ -12,14 +12,23 @@ from agent.core import placeholders
 from agent.core.errors import UsageError
 from agent.core.files import ignore_in_git, list_files, locked, write_atomically
 from agent.core.run import Run
-from agent.core.secrets import MAX_SEARCHED_BYTES, as_printed, find, known_secrets, masked, printed_forms
+from agent.core.secrets import (
+    DISTINCT,
+    MAX_SEARCHED_BYTES,
+    as_printed,
+    find,
+    holds,
+    known_secrets,
+    looks_random,
+    masked,
+    printed_forms,
+)
 from agent.core.store import RunStore
 from agent.core.text import END_NAME
 from agent.core.workspace import Workspace
 from agent.notes import markdown
 from agent.notes.blocks import read_block, write_block
 from agent.notes.index import index_path
-from agent.worker import secrets
 from agent.workflows.audit.inspection import notebook_files
 
 BLOCK_BYTES, OVERLAP_BYTES = 4 * 2**20, 2**14
@@ -54,9 +63,7 @@ def scrub(store: RunStore, write: bool) -> list[Path]:
 
 
 def _is_unmistakable(value: str) -> bool:
-    return secrets.looks_random(value) or (
-        len(value) >= secrets.DISTINCT and bool(re.search(r"\d\D*[A-Za-z]|[A-Za-z]\D*\d", value))
-    )
+    return looks_random(value) or (len(value) >= DISTINCT and bool(re.search(r"\d\D*[A-Za-z]|[A-Za-z]\D*\d", value)))
 
 
 def _options(run: Run) -> dict[str, Any]:
@@ -86,7 +93,7 @@ def _rewrite(run: Run, folder: Path, known: list[str], values: list[str]) -> Non
         run.source.sha256 = hashlib.sha256(source).hexdigest()
     if run.fetched:
         small = [file for file in list_files(folder / "files") if file[1].stat().st_size <= MAX_SEARCHED_BYTES]
-        names = [name for name, path in small if secrets.holds(path.read_bytes(), as_printed(values))]
+        names = [name for name, path in small if holds(path.read_bytes(), as_printed(values))]
         run.placement.secret_files = sorted({*names, *(run.placement.secret_files or ())})
         ignore_in_git(folder, [f"files/{name}" for name in names])
 

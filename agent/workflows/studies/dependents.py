@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from agent.core.errors import UsageError
 from agent.core.run import Run
 from agent.core.store import RunStore
-from agent.notes import Notebook
+from agent.notes.notebook import Notebook
 from agent.runs.context import Context
 from agent.workflows.studies.compare import summary
 from agent.workflows.studies.sweep import note

@@ -43,5 +43,5 @@ def test_the_kit_stores_a_rate_as_a_rate_and_a_timing_as_a_time():
     from gpuexp.measure import Seconds
     from gpuexp.records import cell
 
-    assert cell("tokens_s", 1200.0)["unit"] == "tokens/s"
+    assert cell("tokens_s", 1200.0)["unit"] == "tok/s"
     assert cell("tokens_s", Seconds(2.0))["unit"] == "s"

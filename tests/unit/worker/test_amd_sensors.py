@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from agent.results.telemetry import FAULT_BITS, POWER_CAP_BIT
+from agent.results.telemetry import POWER_CAP_BIT, THROTTLE_REASONS
 from agent.worker.devices import amd, sensors
 from agent.worker.devices.amd_throttle import Throttle
 
@@ -30,7 +30,7 @@ def card(tmp_path, monkeypatch):
 
 
 def reasons(reading):
-    names = {POWER_CAP_BIT: "power cap"} | {bit: en for bit, (en, _) in FAULT_BITS.items()}
+    names = {POWER_CAP_BIT: "power cap"} | {bit: reason.en for bit, reason in THROTTLE_REASONS.items()}
     return None if reading["throttle"] is None else {name for bit, name in names.items() if reading["throttle"] & bit}
 
 
@@ -98,4 +98,4 @@ def test_any_table_gives_known_bits_or_nothing(tables):
     throttle = Throttle()
     for minor, rest in tables:
         mask = throttle.read(bytes([0, 0, 1, minor]) + rest, junction_is_hot=True)
-        assert mask is None or (minor in (3, 6, 7, 8, 9) and not mask & ~(POWER_CAP_BIT | sum(FAULT_BITS)))
+        assert mask is None or (minor in (3, 6, 7, 8, 9) and not mask & ~(POWER_CAP_BIT | sum(THROTTLE_REASONS)))

@@ -14,8 +14,8 @@ from agent.core.messages import message
 from agent.core.run import FORMAT, Device, Remark, State, Stored
 from agent.core.settings import Lang, Strict
 from agent.core.workspace import Workspace
-from agent.notes import Notebook
-from agent.notes.sheets import Sheet
+from agent.notes.blocks import Block
+from agent.notes.notebook import Notebook
 from agent.results.directions import Direction
 from agent.workflows.studies.compare.rule import DEFAULT_MARGIN_PCT, Change
 from gpuexp.units import digits, quantity
@@ -157,16 +157,16 @@ class Comparison(Stored):
     def warn(self, code: str, **values: object) -> None:
         self.warnings.append(Remark.of(message(code, **values)))
 
-    def sheet(self, workspace: Workspace) -> Sheet:
+    def block(self, workspace: Workspace) -> Block:
         note = workspace.comparisons / self.id / "note.md"
-        return Sheet(note, lambda render: render("comparison.md.j2", note, self.lang, comparison=self, money=money))
+        return Block(note, lambda render: render("comparison.md.j2", note, self.lang, comparison=self, money=money))
 
     def save(self, workspace: Workspace) -> None:
         write_atomically(workspace.comparisons / self.id / RECORD, self.model_dump_json(indent=1) + "\n")
 
     def conclude(self, workspace: Workspace, state: State) -> None:
         """The note first: if it cannot be written, the same command comes back here without running anything."""
-        sheet = self.sheet(workspace)
-        self.state, self.note = state, workspace.relative(sheet.path)
-        Notebook(workspace).write([sheet])
+        block = self.block(workspace)
+        self.state, self.note = state, workspace.relative(block.path)
+        Notebook(workspace).write([block])
         self.save(workspace)

@@ -13,11 +13,10 @@ from agent.core.files import locked, write_atomically
 from agent.core.run import Finding, Run
 from agent.core.store import RunStore, read_each, read_stored
 from agent.core.workspace import Workspace
-from agent.notes.blocks import write_block
+from agent.notes.blocks import Block, Render, write_block
 from agent.notes.index import History
 from agent.notes.notebook import OWN_SECTION, Notebook
 from agent.notes.plots import MAX_LINES, Points, draw_lines, is_number
-from agent.notes.sheets import Render, Sheet
 from agent.results.records import Cell, Plot
 from agent.workflows.studies import inputs
 from agent.workflows.studies.sweep import results
@@ -41,7 +40,7 @@ def write_note(workspace: Workspace, record: Record) -> None:
         record.save(workspace)
         if not note.exists():  # Claims the name, so that drawing needs no lock.
             write_block(note, "", after_new=OWN_SECTION[record.lang])
-    Notebook(workspace).write([sheet(workspace, sweep)])
+    Notebook(workspace).write([block(workspace, sweep)])
     record.settled = all(run.ended for run in sweep.runs.values())
     record.save(workspace)
 
@@ -80,7 +79,7 @@ def settled(store: RunStore, damaged: Callable[[UsageError], object]) -> Iterato
             yield Sweep.of(record, store)
 
 
-def sheet(workspace: Workspace, sweep: Sweep, drawing: bool = True) -> Sheet:
+def block(workspace: Workspace, sweep: Sweep, drawing: bool = True) -> Block:
     note, lang = _path(workspace, sweep.record), sweep.record.lang
 
     def text(render: Render) -> str:
@@ -91,7 +90,7 @@ def sheet(workspace: Workspace, sweep: Sweep, drawing: bool = True) -> Sheet:
             write_atomically(note.parent / "plots" / note.stem / name, image)
         return render("sweep.md.j2", note, lang, **_variables(workspace, sweep))
 
-    return Sheet(note, text, OWN_SECTION[lang])
+    return Block(note, text, OWN_SECTION[lang])
 
 
 def _variables(workspace: Workspace, sweep: Sweep) -> dict[str, Any]:

@@ -1,4 +1,0 @@
-from agent.notes.blocks import Block, Render
-
-Sheet = Block
-__all__ = ["Render", "Sheet"]
