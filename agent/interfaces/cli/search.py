@@ -14,10 +14,10 @@ from agent.interfaces.cli.session import Session, command
 @click.option("--limit", type=click.IntRange(1, 200), default=10, help="Default: 10.")
 def search(session: Session, words: tuple[str, ...], limit: int) -> None:
     """Search the notes and findings, in English or Chinese, before spending GPU time."""
-    from agent.notes.search import search  # Without the service, whose imports take longer than a search.
+    from agent.notes.search import search_notebook  # Without the service, whose imports take longer than a search.
 
     gc.disable()  # It would scan every run many times over, in a process that is about to end.
-    found = search(session.workspace, " ".join(words), limit)
+    found = search_notebook(session.workspace, " ".join(words), limit).as_json()
     session.show(found, lambda: _show(session, found))
 
 
