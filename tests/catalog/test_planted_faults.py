@@ -77,7 +77,9 @@ FAULTS = [
 @pytest.fixture(scope="session")
 def torch_forks():
     """Has loaded torch, and nothing of the kit, which each test copies. Optimisers import `_dynamo`."""
-    with closing(ForkServer(["-c", "import pytest, torch, torch._dynamo"], os.environ)) as server:
+    # By default glibc hands each large tensor back to the kernel, and its successor then faults in page by page.
+    env = os.environ | {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**28)}
+    with closing(ForkServer(["-c", "import pytest, torch, torch._dynamo"], env)) as server:
         yield server
 
 

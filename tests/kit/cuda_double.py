@@ -21,6 +21,10 @@ QUEUE_DEPTH, GRAPH_LAUNCH_S = 1024, 1e-5
 NOT_CAPTURABLE = ("_local_scalar_dense", "bincount", "nonzero", "unique", "masked_select", "equal", "lift_fresh")
 
 
+def leaves(result):
+    return [result] if isinstance(result, torch.Tensor) else tree_flatten(result)[0]
+
+
 class Capture(TorchDispatchMode):
     def __init__(self, graph):
         super().__init__()
@@ -47,7 +51,7 @@ class Graph:
         with self.cuda.collecting():
             for operator, arguments, keywords, result in self.steps:
                 fresh = operator(*arguments, **keywords)
-                for old, new in zip(tree_flatten(result)[0], tree_flatten(fresh)[0]):
+                for old, new in zip(leaves(result), leaves(fresh)):
                     if isinstance(old, torch.Tensor) and old.data_ptr() != new.data_ptr():
                         old.copy_(new)
         if self.launches:
