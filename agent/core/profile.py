@@ -38,43 +38,59 @@ _DOCKER_KEYS = {"image", "engine", "gpus", "vendor", "mounts", "shm_size", "idle
 
 class Profile(Strict):
     name: str = Field(default="local", exclude=True)
-    kind: Literal["local", "ssh", "docker"]
-    client: Literal["asyncssh", "openssh"] = "asyncssh"
-    address: str | None = None
-    port: Annotated[int, Field(ge=1, le=65535)] | None = None
-    user: str | None = None
-    jump: str | None = None
-    password_env: Variable | None = Field(default=None, examples=["A16_PASSWORD"])
-    password_command: str | None = None
-    key: str | None = None
-    setup: str = Field(default="", max_length=20_000)
-    python: str | None = None
-    device: Literal["cuda", "mps", "cpu", "auto"]
-    workdir: str = Field(default="~/.gpu-experiment", min_length=1)
-    collect: list[str] = []
-    constraints: list[str] = []
-    price_per_hour: NonNegativeFloat | None = None
-    agent_code: bool = False
-    agent_max_gpus: NonNegativeInt | None = None
-    agent_max_minutes: NonNegativeFloat | None = None
-    agent_gpu_hours_per_day: NonNegativeFloat | None = None
-    env: dict[Variable, str] = {}
-    secret_env: list[Variable] = Field(default=[], examples=["HF_TOKEN"])
-    grace_s: float = Field(default=30, ge=0, le=3600)
-    on_finish: str | None = Field(default=None, max_length=20_000)
-    on_idle: str | None = Field(default=None, max_length=20_000)
-    idle_minutes: PositiveFloat = 30
-    disk_outlives_stop: bool = False
-    image: str | None = None
-    engine: str | None = None
-    gpus: Literal["all"] | Annotated[list[NonNegativeInt], Field(min_length=1)] = "all"
-    vendor: Literal["nvidia", "amd"] | None = None
-    mounts: list[Annotated[str, Field(pattern=r"^[/~][^:]*(:/[^:]*)?(:ro)?$")]] = Field(
-        default=[], examples=["/source:/target"]
+    kind: Literal["local", "ssh", "docker"] = Field(description="Default: inferred from `address` or `image`.")
+    client: Literal["asyncssh", "openssh"] = Field(default="asyncssh", description="`openssh` shares one login.")
+    address: str | None = Field(default=None, description="A host name, an SSH alias or `user@host:port`.")
+    port: Annotated[int, Field(ge=1, le=65535)] | None = Field(default=None, description="Default: SSH's.")
+    user: str | None = Field(default=None, description="Default: from your SSH config.")
+    jump: str | None = Field(default=None, description="Jump hosts, as for `ssh -J`.")
+    password_env: Variable | None = Field(
+        default=None, examples=["A16_PASSWORD"], description="The variable that holds the password."
     )
-    shm_size: str = Field(default="8g", examples=["8g"], pattern=r"^\d+[kmgKMG]?[bB]?$")
-    idle_s: PositiveInt = 300
-    slurm: Slurm | None = None
+    password_command: str | None = Field(default=None, description="A command that prints the password.")
+    key: str | None = Field(default=None, description="A private key's path. Default: SSH's own keys.")
+    setup: str = Field(default="", max_length=20_000, description="bash to run first; join steps with `&&`.")
+    python: str | None = Field(default=None, description="Default: `python3`. Use `python` after `conda activate`.")
+    device: Literal["cuda", "mps", "cpu", "auto"] = Field(description="Default: `cuda` (or ROCm); locally `auto`.")
+    workdir: str = Field(
+        default="~/.gpu-experiment",
+        min_length=1,
+        description="Where the host keeps runs and data. In Docker, the default is `/gpu-experiment`.",
+    )
+    collect: list[str] = Field(default=[], description="More folders or globs to fetch, relative to the home folder.")
+    constraints: list[str] = Field(default=[], description="Remarks for `check`, notes and agents.")
+    price_per_hour: NonNegativeFloat | None = Field(default=None, description="The price, in any currency.")
+    agent_code: bool = Field(default=False, description="Whether a model may run its own code here.")
+    agent_max_gpus: NonNegativeInt | None = Field(default=None, description="The most GPUs that a model holds at once.")
+    agent_max_minutes: NonNegativeFloat | None = Field(default=None, description="The longest run by a model.")
+    agent_gpu_hours_per_day: NonNegativeFloat | None = Field(default=None, description="A model's budget for 24 hours.")
+    env: dict[Variable, str] = Field(default={}, description="Variables for every run, taken literally.")
+    secret_env: list[Variable] = Field(
+        default=[], examples=["HF_TOKEN"], description="Variables to forward as secrets."
+    )
+    grace_s: float = Field(default=30, ge=0, le=3600, description="Seconds from SIGTERM to SIGKILL.")
+    on_finish: str | None = Field(default=None, max_length=20_000, description="bash to run when a run ends.")
+    on_idle: str | None = Field(default=None, max_length=20_000, description="bash to run when the host is idle.")
+    idle_minutes: PositiveFloat = Field(default=30, description="How long `on_idle` waits.")
+    disk_outlives_stop: bool = Field(default=False, description="Whether `on_idle` may run before results are fetched.")
+    image: str | None = Field(default=None, description="Docker: any image with bash, grep and Python 3.9.")
+    engine: str | None = Field(default=None, description="Docker: an address or a context's name.")
+    gpus: Literal["all"] | Annotated[list[NonNegativeInt], Field(min_length=1)] = Field(
+        default="all", description="Docker: the GPUs' indices."
+    )
+    vendor: Literal["nvidia", "amd"] | None = Field(
+        default=None, description="Docker: by default, guessed from the image."
+    )
+    mounts: list[Annotated[str, Field(pattern=r"^[/~][^:]*(:/[^:]*)?(:ro)?$")]] = Field(
+        default=[],
+        examples=["/source:/target"],
+        description="Docker: read-only mounts, as `/source:/target` or `/source`.",
+    )
+    shm_size: str = Field(
+        default="8g", examples=["8g"], pattern=r"^\d+[kmgKMG]?[bB]?$", description="Docker: shared memory."
+    )
+    idle_s: PositiveInt = Field(default=300, description="Docker: seconds until an unused container exits.")
+    slurm: Slurm | None = Field(default=None, description="Submits runs as Slurm jobs.")
 
     @model_validator(mode="before")
     @classmethod

@@ -6,7 +6,7 @@ import tomllib
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
 
 from agent.core.errors import UsageError, suggest
 from agent.core.workspace import Workspace
@@ -35,21 +35,21 @@ Model = TypeVar("Model", bound=Strict)
 
 
 class Settings(Strict):
-    host: str = "local"
-    lang: Lang = "en"
-    max_push_mib: PositiveInt = 256
-    max_push_files: PositiveInt = 10_000
-    max_data_files: PositiveInt = 500_000
-    max_fetch_mib: PositiveInt = 4096
-    max_fetch_files: PositiveInt = 10_000
-    max_log_mib: PositiveInt = 4096
-    max_records_mib: PositiveInt = 16
-    max_result_mib: PositiveInt = MAX_RESULT_MIB
-    max_trace_mib: PositiveInt = 2048
-    max_trace_events: PositiveInt = 4_000_000
-    reconnect_s: PositiveInt = 120
-    model: str = "claude-sonnet-5-6"
-    max_turns: PositiveInt = 25
+    host: str = Field(default="local", description="The default host; `host use` sets it.")
+    lang: Lang = Field(default="en", description="The language of notes.")
+    max_push_mib: PositiveInt = Field(default=256, description="A larger script folder is rejected.")
+    max_push_files: PositiveInt = Field(default=10_000, description="The same, for its number of files.")
+    max_data_files: PositiveInt = Field(default=500_000, description="A data folder with more files is rejected.")
+    max_fetch_mib: PositiveInt = Field(default=4096, description="Outputs beyond this stay on the host.")
+    max_fetch_files: PositiveInt = Field(default=10_000, description="The same, for their number.")
+    max_log_mib: PositiveInt = Field(default=4096, description="A longer log keeps its start and last 4 MiB.")
+    max_records_mib: PositiveInt = Field(default=16, description="How much of `records.jsonl` a note reads.")
+    max_result_mib: PositiveInt = Field(default=MAX_RESULT_MIB, description="A larger JSON result is not read.")
+    max_trace_mib: PositiveInt = Field(default=2048, description="`analyze` rejects a larger unpacked trace.")
+    max_trace_events: PositiveInt = Field(default=4_000_000, description="The same, for its events.")
+    reconnect_s: PositiveInt = Field(default=120, description="How long to retry a lost connection.")
+    model: str = Field(default="claude-sonnet-5-6", description="The model for `chat`.")
+    max_turns: PositiveInt = Field(default=25, description="The most model replies for one chat message.")
 
 
 def load_settings(workspace: Workspace) -> Settings:

@@ -26,20 +26,24 @@ Duration = Annotated[str, Field(pattern=r"^([0-9]{1,9}-)?[0-9]{1,9}(:[0-9]{1,9})
 
 
 class Slurm(Strict):
-    cluster: Word | None = None
-    partition: Word | None = None
-    gpu_type: str | None = None
-    gpus: int = Field(default=1, ge=0, le=1024)
-    gres: bool | None = None  # Whether GPUs are asked for with --gres. By default, if the cluster has any as GRES.
-    nodes: int = Field(default=1, ge=1, le=1024)
-    cpus: int | None = Field(default=None, ge=1)
-    memory: Memory | None = Field(default=None, examples=["32G"])
-    time: Duration | None = Field(default=None, examples=["01:00:00"])
-    account: Word | None = None
-    qos: Word | None = None
-    modules: list[Word] = Field(default=[], examples=["cuda/12.0"])
-    image: str | None = Field(default=None, pattern=r"^[^\n-][^\n]*$")
-    extra: list[Annotated[str, Field(pattern=r"^-[^\n]+$")]] = Field(default=[], examples=["--exclusive"])
+    cluster: Word | None = Field(default=None, description="As `sbatch --clusters`. Default: `SLURM_CLUSTERS`.")
+    partition: Word | None = Field(default=None, description="Default: the site's.")
+    gpu_type: str | None = Field(default=None, description="Matched by words: `H200` finds `nvidia_h200`.")
+    gpus: int = Field(default=1, ge=0, le=1024, description="GPUs on each node; 0 for a CPU job.")
+    gres: bool | None = Field(default=None, description="Whether to use `--gres`. Default: if the site has GRES.")
+    nodes: int = Field(default=1, ge=1, le=1024, description="More than 1 needs `--torchrun`.")
+    cpus: int | None = Field(default=None, ge=1, description="CPUs on each node. Default: 8 for each GPU.")
+    memory: Memory | None = Field(default=None, examples=["32G"], description="Memory on each node.")
+    time: Duration | None = Field(default=None, examples=["01:00:00"], description="The job's time limit.")
+    account: Word | None = Field(default=None, description="Default: the site's.")
+    qos: Word | None = Field(default=None, description="Default: the site's.")
+    modules: list[Word] = Field(default=[], examples=["cuda/12.0"], description="Loaded before `setup`.")
+    image: str | None = Field(
+        default=None, pattern=r"^[^\n-][^\n]*$", description="An Apptainer image or a `docker://` address."
+    )
+    extra: list[Annotated[str, Field(pattern=r"^-[^\n]+$")]] = Field(
+        default=[], examples=["--exclusive"], description="More sbatch flags."
+    )
 
     @field_validator("modules", "extra", mode="before")
     @classmethod

@@ -1,6 +1,6 @@
 """Vendors' dense peak figures, by the exact name that the driver reports.
 
-Most were taken from secondary transcriptions of the datasheets; see docs/measuring.md.
+Most were taken from secondary transcriptions of the datasheets; see docs/reference/catalog-methods.md.
 """
 
 from __future__ import annotations

@@ -176,7 +176,7 @@ def test_the_runner_needs_only_torch_continues_past_a_failure_and_resumes(tmp_pa
 def page():
     lines = [
         "# The catalog\n",
-        "Generated from the experiments' sources. [Measuring](measuring.md#the-catalog) has their shared rules.\n",
+        "Generated from the experiments' sources. [Methods](reference/catalog-methods.md) has their shared rules.\n",
     ]
     sources = {name: (path, ast.parse(path.read_bytes())) for name, path in catalog().items()}
     for group in GROUPS:

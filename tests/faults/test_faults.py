@@ -1,4 +1,4 @@
-"""The faults of docs/faults.md that belong to no other file's subject."""
+"""The faults of tests/faults/README.md that belong to no other file's subject."""
 
 import json
 import os
@@ -13,7 +13,8 @@ from support import CHECKOUT, eventually, on_hosts, processes_with
 
 
 def test_each_fault_in_the_manual_names_tests_that_exist():
-    rows = re.findall(r"^\|(?! What goes wrong|---).*\|(.*)\|$", (CHECKOUT / "docs/faults.md").read_text(), re.M)
+    table = (CHECKOUT / "tests/faults/README.md").read_text()
+    rows = re.findall(r"^\|(?! What goes wrong|---).*\|(.*)\|$", table, re.M)
     named = [re.findall(r"`(\w+)::(\w+)`", row) for row in rows]
 
     assert rows

@@ -20,8 +20,10 @@ EVENT = b'{"ph":"X","cat":"cpu_op","name":"aten::mm","ts":1,"dur":1},'
 
 
 def test_the_manual_states_every_limit_as_it_is():
-    stated = dict(re.findall(r"\| `(max_\w+)` \| ([\d,]+) \|", (CHECKOUT / "docs/runs.md").read_text()))
-    limits = {name: f"{value:,}" for name, value in Settings() if name.startswith("max_") and name != "max_turns"}
+    stated = dict(
+        re.findall(r"`(max_\w+)` \| integer \| `(\d+)`", (CHECKOUT / "docs/reference/settings.md").read_text())
+    )
+    limits = {name: str(value) for name, value in Settings() if name.startswith("max_")}
 
     assert stated == limits
     assert Limits() == (Settings().max_trace_mib, Settings().max_trace_events)

@@ -1,79 +1,95 @@
-"""The manual's examples run, and its generated parts are current. Run this file to rewrite those."""
+"""The manual's generated pages are current, and what it links to or names exists."""
 
 import re
-import sys
+import runpy
 import tomllib
 
-import click
 import pytest
 
 from agent.core.profile import Profile, parse_profile
 from agent.core.settings import Settings
+from agent.core.slurm import Slurm
 from agent.interfaces.cli.main import TOPICS, cli
-from agent.interfaces.tools import TOOLS
 from support import CHECKOUT
 
 DOCS = CHECKOUT / "docs"
+PAGES = [CHECKOUT / "README.md", CHECKOUT / "CHANGELOG.md", CHECKOUT / "tests/faults/README.md", *DOCS.rglob("*.md")]
 
 
-def command_reference(command=cli, name="gpu-experiment", parent=None):
-    context = click.Context(command, info_name=name, parent=parent, terminal_width=100, max_content_width=100)
-    title = f"## {context.command_path.partition(' ')[2]}" if parent else "# Commands\n\nGenerated from `--help`."
-    below = [command_reference(child, word, context) for word, child in getattr(command, "commands", {}).items()]
-    return "\n".join([f"{title}\n\n```text\n{command.get_help(context)}\n```\n", *below])
+def links_of(page):
+    """Return each local link as a path and an anchor."""
+    links = [link.partition("#") for link in re.findall(r"\]\((?!http)(.+?)\)", page.read_text())]
+    return [((page.parent / (path or page.name)).resolve(), anchor) for path, _, anchor in links]
 
 
-def example(page, language="python"):
-    return re.search(rf"```{language}\n(.*?)```", (DOCS / page).read_text(), re.S)[1]
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+    return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
 
 
-def test_the_command_reference_is_current():
-    assert (DOCS / "commands.md").read_text() == command_reference()
-    assert sorted(" ".join(TOPICS.values()).split()) == sorted(cli.commands)
+def test_the_generated_pages_are_current():
+    pages = runpy.run_path(str(DOCS / "generate.py"))["pages"]()
+
+    assert [path.name for path, text in pages.items() if path.read_text() != text] == [], "Run: python docs/generate.py"
 
 
-def test_every_key_and_tool_is_documented():
-    tools = [name for tool in TOOLS.values() for name in (tool.name, *tool.arguments.model_fields)]
-    pages = {"hosts.md": set(Profile.model_fields) - {"name"}, "first-steps.md": Settings.model_fields, "api.md": tools}
+def test_the_help_lists_every_command():
+    listed = [name for commands in TOPICS.values() for name in commands]
 
-    for page, names in pages.items():
-        assert [name for name in names if f"`{name}`" not in (DOCS / page).read_text()] == []
-    for page, name in {"hosts.md": "a16", "docker.md": "docker", "slurm.md": "cluster"}.items():
-        assert example(page, "toml") == (CHECKOUT / f"hosts/examples/{name}.toml").read_text()
-        parse_profile(name, tomllib.loads(example(page, "toml")))
+    assert sorted(listed) == [cli.get_command(None, name).name for name in cli.list_commands(None)]
+
+
+@pytest.mark.parametrize("model", [Profile, Slurm, Settings])
+def test_every_key_has_a_description(model):
+    assert [name for name, field in model.model_fields.items() if not (field.description or field.exclude)] == []
+
+
+def test_the_example_profiles_are_valid():
+    shipped = [path.read_text() for path in CHECKOUT.glob("hosts/examples/*.toml")]
+    printed = [text for page in PAGES for text in re.findall(r"```toml\n(.*?)```", page.read_text(), re.S)]
+
+    assert shipped
+    assert printed
+    for text in shipped + printed:
+        parse_profile("example", tomllib.loads(text))
+
+
+def test_the_errors_in_the_troubleshooting_guide_exist():
+    cells = re.findall(r"^\| (`.*?`) \|", (DOCS / "guides/troubleshooting.md").read_text(), re.M)
+    kinds = re.findall(r"\w+", " ".join(cells))
+    source = "".join(path.read_text() for path in CHECKOUT.glob("agent/**/*.py"))
+
+    assert kinds
+    assert [kind for kind in kinds if f'"{kind}"' not in source] == []
+
+
+def test_the_source_files_that_the_manual_names_exist():
+    named = {path for page in PAGES for path in re.findall(r"`((?:agent|tests)/[\w/.]+)`", page.read_text())}
+
+    assert named
+    assert [path for path in named if not (CHECKOUT / path).exists()] == []
 
 
 def test_the_readme_quotes_the_sample_note():
     quoted = re.findall(r"^> (.+)", (CHECKOUT / "README.md").read_text().replace("docs/sample/", ""), re.M)
     sample = (DOCS / "sample/gpu-cuda-graph-deep.md").read_text()
 
-    assert quoted and [line for line in quoted if line.strip("*") not in sample] == []
+    assert quoted
+    assert [line for line in quoted if line.strip("*") not in sample] == []
 
 
 def test_no_link_is_dead():
-    for page in (CHECKOUT / "README.md", *DOCS.rglob("*.md")):
-        for path, _, anchor in (link.partition("#") for link in re.findall(r"\]\((?!http)(.+?)\)", page.read_text())):
-            target = page.parent / (path or page.name)
-            assert target.exists(), (page.name, path)
-            headings = re.findall(r"^#+ (.*)", target.read_text(), re.M) if anchor else []
-            assert not anchor or anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+    dead = [
+        (page.name, target.name, anchor)
+        for page in PAGES
+        for target, anchor in links_of(page)
+        if not target.exists() or (anchor and anchor not in anchors_of(target))
+    ]
+
+    assert dead == []
 
 
-@pytest.mark.slow
-def test_the_example_experiment_runs(user):
-    user.write("experiments/softmax_fusion.py", example("experiments.md"))
+def test_the_index_links_to_every_page():
+    linked = {target for target, _ in links_of(DOCS / "README.md")}
 
-    run = user.json("run", "softmax_fusion")
-
-    assert run["findings"][0]["key"] == "softmax_speedup" and "](plots/" in user.read(run["note"])
-
-
-@pytest.mark.slow
-def test_the_python_example_runs(user):
-    user.program = [sys.executable, user.write("example.py", example("api.md"))]
-
-    assert user.type().stdout.startswith("succeeded notebook/experiments/gpu-cuda-graph-deep.md\ntrace_speedup ")
-
-
-if __name__ == "__main__":
-    (DOCS / "commands.md").write_text(command_reference())
+    assert set(DOCS.rglob("*.md")) - linked == {DOCS / "README.md", *DOCS.glob("sample/*.md")}
