@@ -76,9 +76,8 @@ def python():
     yield from signature("experiment", experiment)
     for name in DOCUMENTED_METHODS.split():
         yield from signature(f"Service.{name}", getattr(agent.Service, name))
-    for name in set(re.findall(r"`(?:lab\.)?(\w+)\(", (CHECKOUT / "docs/reference/lab.md").read_text())) & set(
-        dir(Lab)
-    ):
+    reference = (CHECKOUT / "docs/reference/lab.md").read_text()
+    for name in set(re.findall(r"`(?:lab\.)?(\w+)\(", reference)) & set(dir(Lab)):
         yield from signature(f"Lab.{name}", getattr(Lab, name))
 
 
