@@ -18,8 +18,9 @@ from agent.core.store import RunStore
 from agent.core.text import printable
 from agent.core.workspace import Workspace
 from agent.hosts.transports.base import Ask, agrees
-from agent.runs.upload.bundle import NOTHING, Bundle, is_hidden
+from agent.runs.upload.bundle import NOTHING, Bundle
 from agent.runs.upload.credentials import is_credential
+from agent.runs.upload.withheld import is_hidden
 
 DAY = timedelta(hours=24)
 # Runs are read back this far, since one that began long before the last day may still be running.

@@ -107,7 +107,7 @@ async def prepare(
     run.secret_env, run.resumed_from = list(secrets), earlier.id if earlier else None
     context.progress.step("check", check.summary(found.survey, profile.name))
     for one in data if send_data else ():
-        run.data.append(found.data.get(one.origin) or await links.send(context.pool, profile, one, context.progress))
+        run.data.append(found.data.get(one.origin) or await links.send(context, profile, one))
     return Prepared(run, script, files | found.carried_files, profile, found.survey, data)
 
 

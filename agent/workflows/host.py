@@ -70,7 +70,7 @@ async def push_script(context: Context, program: Program, host: str | None) -> P
 
 async def push_data(context: Context, folder: str, host: str | None, name: str | None) -> dict[str, Any]:
     profile, path = context.profile(host), datasets.folder_at(context.workspace, folder)
-    return await datasets.push(context.pool, profile, datasets.set_name(path, name), path, context.progress)
+    return await datasets.push(context, profile, datasets.set_name(path, name), path)
 
 
 async def clean(context: Context, host: str | None, data: str | None) -> Cleaned:

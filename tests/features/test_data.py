@@ -50,7 +50,8 @@ async def test_a_push_sends_only_what_the_host_lacks(user, service):
     on_host = user.home / ".gpu-experiment/data/set"
 
     first = await service.push_data("set")
-    assert tree(on_host) == files and sent(first) == (5, 3_000_007, 0)
+    assert tree(on_host) == files
+    assert sent(first) == (5, 3_000_007, 0)
     assert sent(await service.push_data("set")) == (0, 0, 0)
 
     os.utime(user.root / "set/empty", (0, 0))
@@ -62,13 +63,15 @@ async def test_a_push_sends_only_what_the_host_lacks(user, service):
     (on_host / ".zarray").write_text("spoilt by a script")
     assert sent(await service.push_data("set")) == (2, 6, 1)
     files["moved.bin"], files["子/b c.txt"] = files.pop("a.bin"), b"BB"
-    assert tree(on_host) == files and len(list(on_host.parent.glob(".store/set/[!.]*"))) == 1
+    assert tree(on_host) == files
+    assert len(list(on_host.parent.glob(".store/set/[!.]*"))) == 1
 
-    assert (await service.clean(data="set"))["freed_bytes"] == 3_000_007 and not any(on_host.parent.glob("*/set"))
+    assert (await service.clean(data="set"))["freed_bytes"] == 3_000_007
+    assert not any(on_host.parent.glob("*/set"))
 
 
 @on_hosts("local", slow=["box"])
-async def test_an_interrupted_push_leaves_the_earlier_data_whole_and_the_next_goes_on(user, host, service):
+async def test_an_interrupted_push_leaves_the_earlier_data_whole_and_the_next_resumes(user, host, service):
     user.write("set/small", "old")
     on_host = Path((await service.push_data("set"))["path"]).parents[3] / "set"
     user.write("set/small", "new")
@@ -129,8 +132,10 @@ async def test_a_run_finds_its_data_and_keeps_its_version(user, host, service):
     run = await service.wait(run.id)
 
     assert user.read(f"{run.dir}/log.txt").endswith("inputs beside away away\n")
-    assert await service.files(run.id) == ["early.json"] and not run.left_on_host
-    assert os.listdir(user.root / run.dir / "source") == ["job.py"] and run.data[0].digest[:12] in user.read(run.note)
+    assert await service.files(run.id) == ["early.json"]
+    assert not run.left_on_host
+    assert os.listdir(user.root / run.dir / "source") == ["job.py"]
+    assert run.data[0].digest[:12] in user.read(run.note)
 
 
 @on_hosts("local", slow=ELSEWHERE)
@@ -157,7 +162,8 @@ def test_a_glob_fetches_what_was_over_the_limit(user):
     user.write("gpu-experiment.toml", "max_fetch_mib = 1")
     user.profile("local", collect=[f"{user.shared}/*.bin"])
     run = user.json("run", "--command", f"head -c 2000000 /dev/zero | tee a.pt {user.shared}/c.bin > b.pt")
-    assert len(run["left_on_host"]) == 3 and "fetch" in run["warnings"][0]["text"]
+    assert len(run["left_on_host"]) == 3
+    assert "fetch" in run["warnings"][0]["text"]
 
     assert [os.path.basename(left["path"]) for left in user.json("fetch", "last", "[ac].*")["left_on_host"]] == ["b.pt"]
     (user.root / run["dir"] / "files/a.pt").unlink()
@@ -186,9 +192,11 @@ async def test_what_a_script_writes_into_its_data_is_fetched_or_listed(user, hos
 
     run = await service.run(command=writes, data=["set"])
 
-    assert [finding.key for finding in run.findings] == ["acc", "wall_time"] and len(run.unfetched) == 2
+    assert [finding.key for finding in run.findings] == ["acc", "wall_time"]
+    assert len(run.unfetched) == 2
     fetched = await service.fetch_files(run.id, "*.pt")
-    assert len(fetched["files"]) == 2 and not fetched["left_on_host"]
+    assert len(fetched["files"]) == 2
+    assert not fetched["left_on_host"]
     assert await service.files((await service.run(command="true", data=["set"])).id) == []
 
 

@@ -8,9 +8,8 @@ import sys
 
 import pytest
 
-from agent.worker.devices import gpus, watch
+from agent.worker.devices import watch
 from agent.worker.injected import sitecustomize
-from agent.worker.run import processes
 from support import CHECKOUT, need
 
 PRELUDE = """
@@ -89,19 +88,5 @@ def test_only_evidence_of_use_keeps_a_run_on_its_gpu(kit, tmp_path, script, used
     done = subprocess.run([sys.executable, "-c", PRELUDE + script], env=env, capture_output=True, check=True)
 
     assert watch.usage(path, set(map(int, done.stdout.split())), only_python=True)["used_gpu"] is used
-    assert not done.stderr and all(map(json.loads, path.read_text().splitlines()))
-
-
-@pytest.mark.parametrize(("listed", "users"), [([7], {7}), ([900], {7, 8}), ([], set())])
-def test_open_device_files_count_only_where_the_driver_lists_no_pid_of_the_run(monkeypatch, listed, users):
-    gpu = {"index": 0, "uuid": "GPU-a", "vendor": "nvidia", "utilization_pct": 0, "memory_used_mib": 0}
-    monkeypatch.setattr(processes, "family", lambda *_: [7, 8])
-    monkeypatch.setattr(processes, "has_gpu_open", bool)
-    watcher = watch.Watch("mark", [gpu])
-    monkeypatch.setattr(watch, "FIRST_S", 0)
-    now = gpu | {"processes": [{"pid": pid} for pid in listed]}
-    monkeypatch.setattr(gpus, "read_gpus", lambda: watcher.done.set() or [now])
-
-    watcher.run()
-
-    assert watcher.users == users
+    assert not done.stderr
+    assert all(map(json.loads, path.read_text().splitlines()))

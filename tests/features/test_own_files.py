@@ -1,6 +1,7 @@
-"""A run reads its own inputs and reports its own outputs, and nothing is deleted that is not at home."""
+"""A run reads its own inputs and reports its own outputs, and nothing is deleted that has not been downloaded."""
 
 import asyncio
+import json
 import os
 import subprocess
 import sys
@@ -40,12 +41,14 @@ async def test_clean_compares_contents(user, service):
     assert (await service.clean())["removed"] == [run.id]
 
 
-async def test_any_name_beside_the_working_folder_comes_home(user, service):
+async def test_any_name_beside_the_working_folder_is_downloaded(user, service):
     names = ["log.txt", "exit.json", "state.json", "job.json", "a.part", "telemetry/0.jsonl", "kit/x", "cancel"]
 
     run = await service.run(command=f"cd ..; mkdir telemetry kit; echo 1 | tee {' '.join(names)}; sleep 0.2")
 
-    assert run.state == "succeeded" and sorted(await service.files(run.id)) == sorted(names) and log(user, run) == "1\n"
+    assert run.state == "succeeded"
+    assert sorted(await service.files(run.id)) == sorted(names)
+    assert log(user, run) == "1\n"
 
 
 async def test_links_outlive_clean_even_if_an_earlier_release_did_not_record_them(user, service):
@@ -56,13 +59,14 @@ async def test_links_outlive_clean_even_if_an_earlier_release_did_not_record_the
     assert log(user, await service.run(command="cat last/w latest.pt", resume=first.id)) == "9\n9\n"
 
 
-async def test_results_come_home_before_a_crowd_of_small_files(user, service):
+async def test_results_are_downloaded_before_a_crowd_of_small_files(user, service):
     user.write("gpu-experiment.toml", "max_fetch_files = 5")
     crowd = "mkdir out; for i in $(seq 20); do echo 7 | tee $i.txt > result_$i.json; done"
 
     run = await service.run(command=f"""{crowd}; echo '{{"accuracy": 0.93}}' > out/final.json""", keep=["accuracy"])
 
-    assert run.findings[0].value == 0.93 and run.unfetched
+    assert run.findings[0].value == 0.93
+    assert run.unfetched
 
 
 @on_hosts("local", slow=("box", "container", "cluster"))
@@ -92,7 +96,8 @@ async def test_large_data_is_not_copied_and_a_write_through_its_link_stops_the_q
     first, second = await service.wait_all()
 
     assert (first.state, second.state, log(user, second)) == ("succeeded", "failed", "")
-    assert "changed data/large in place" in second.reason and user.read(f"{first.dir}/files/data/large") == "9\n"
+    assert "changed data/large in place" in second.reason
+    assert user.read(f"{first.dir}/files/data/large") == "9\n"
     assert log(user, await service.run(command="head -c3 data/large", data=["data"])) == "111"
 
 
@@ -121,7 +126,8 @@ async def test_torch_saves_over_its_own_copy(user, service):
 
     writer, reader = await service.wait_all()
 
-    assert await service.files(writer.id) == ["data/m.pt"] and log(user, reader) == "111"
+    assert await service.files(writer.id) == ["data/m.pt"]
+    assert log(user, reader) == "111"
 
 
 async def test_a_shell_that_overwrites_another_runs_file_gives_neither_a_finding(user, service):
@@ -211,7 +217,9 @@ async def test_giving_up_on_a_run_can_be_undone_when_its_host_is_back(user, serv
 
     run = await service.wait(run.id)
 
-    assert run.state == "succeeded" and "0.9" in user.read("MEMORY.md") and (await service.audit())["ok"]
+    assert run.state == "succeeded"
+    assert "0.9" in user.read("MEMORY.md")
+    assert (await service.audit())["ok"]
 
 
 @pytest.mark.slow
@@ -224,7 +232,8 @@ def test_on_idle_waits_for_the_users_own_job_and_for_the_fetch(user, keeps_disk)
 
     said = user.type("run", "--command", "touch model.pt", "--detach").stderr
     time.sleep(4)
-    assert not fired.exists() and ("even if the results" if keeps_disk else "stays on until") in said
+    assert not fired.exists()
+    assert ("even if the results" if keeps_disk else "stays on until") in said
     job.kill()
     if not keeps_disk:
         time.sleep(4)
@@ -233,24 +242,50 @@ def test_on_idle_waits_for_the_users_own_job_and_for_the_fetch(user, keeps_disk)
     eventually(fired.exists)
 
 
-@pytest.mark.slow
-def test_a_run_and_a_data_set_of_the_last_release_carry_on(user, tmp_path):
+@pytest.fixture
+def earlier(user, tmp_path):
+    """The options that make `user` type a command into the first release."""
     archive = subprocess.run(["git", "-C", CHECKOUT, "archive", "22abbdf"], capture_output=True)
     need(archive.returncode == 0, "the project's git history")
     (old := tmp_path / "old").mkdir()
     subprocess.run(["tar", "-xC", old], input=archive.stdout, check=True)
+    return {"env": user.env | {"PYTHONPATH": f"{old}:{old}/experiments"}}
+
+
+@pytest.mark.slow
+def test_a_run_that_the_last_release_put_in_place_but_did_not_start_is_started(user, earlier):
+    fails_once = f'case "$*" in *supervisor.py*) mkdir {user.shared}/failed && exit 1;; esac'
+    python = user.write(user.shared / "python", f'#!/bin/bash\n{fails_once}\nexec -a $0 {sys.executable} "$@"\n')
+    python.chmod(0o755)
+    user.profile("local", python=str(python))
+    user.type("run", "--command", "echo ran", "--detach", status=3, **earlier)
+    (folder,) = user.home.glob(".gpu-experiment/runs/2*")
+    stored = user.root / "notebook/runs" / folder.name / "run.json"
+    # As if the link had been lost before the client heard of the failure.
+    stored.write_text(
+        json.dumps(json.loads(stored.read_text()) | {"state": "queued", "ended_at": None, "finished": False})
+    )
+
+    run = user.json("wait", folder.name)
+
+    assert (run["state"], user.read(f"{run['dir']}/log.txt")) == ("succeeded", "ran\n")
+
+
+@pytest.mark.slow
+def test_a_run_and_a_data_set_of_the_last_release_are_resumed(user, earlier):
     user.write("data/a", "1")
-    earlier = {"env": user.env | {"PYTHONPATH": f"{old}:{old}/experiments"}}
     command = f"echo old; {after(user)}cat data/a > ../ck; ln -s ../ck latest.pt; echo 2 > data/ck"
     run = user.json("run", "--command", command, "--data", "data", "--detach", **earlier)
     assert (user.home / ".gpu-experiment/runs" / run["id"] / "spec.json").exists()
     user.open_gate()
 
-    assert user.json("wait", run["id"])["state"] == "succeeded" and user.read(f"{run['dir']}/log.txt") == "old\n"
+    assert user.json("wait", run["id"])["state"] == "succeeded"
+    assert user.read(f"{run['dir']}/log.txt") == "old\n"
     assert user.json("push", "local", "data")["sent_files"] == 0
     carried = user.json("run", "--command", "cat data/ck", "--data", "data", "--resume", run["id"])
     assert user.read(f"{carried['dir']}/log.txt") == "2\n"
-    for _ in ("from the host", "from home"):
+    for _ in ("from the host", "from the downloaded files"):
         resumed = user.json("run", "--command", "cat latest.pt data/a", "--data", "data", "--resume", run["id"])
-        assert user.read(f"{resumed['dir']}/log.txt") == "11" and user.json("clean")["kept"] == []
+        assert user.read(f"{resumed['dir']}/log.txt") == "11"
+        assert user.json("clean")["kept"] == []
     assert user.json("audit")["ok"]

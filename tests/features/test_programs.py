@@ -10,7 +10,6 @@ import pytest
 
 from agent import LabError
 from agent.runs.command import of_command
-from agent.worker.inventory import parse_modules
 from support import eventually, on_hosts, processes_with
 
 ELSEWHERE = ["box", "container", "cluster"]
@@ -29,8 +28,10 @@ async def test_a_command_runs_on_a_host_without_torch(user, host, service):
 
     run = await service.run(command="./build/solver --n 3 | cat", env={"A": "$(a) 'b'"}, setup="export B=2; cd /")
 
-    assert log(user, run) == "--n 3 $(a) 'b' 2\nsolver\n" and run.findings[0].value == 3
-    assert run.note == "notebook/experiments/gpu-solver.md" and "--n 3" in user.read("MEMORY.md")
+    assert log(user, run) == "--n 3 $(a) 'b' 2\nsolver\n"
+    assert run.findings[0].value == 3
+    assert run.note == "notebook/experiments/gpu-solver.md"
+    assert "--n 3" in user.read("MEMORY.md")
     assert "run --command './build/solver --n 3 | cat'" in user.read(run.note)
 
 
@@ -39,7 +40,8 @@ async def test_a_shell_script_saved_on_windows_runs_with_its_arguments(user, ser
 
     run = await service.run("go.sh", arguments=["a b", "$x"])
 
-    assert log(user, run).startswith("a b 2\nPython 3") and (run.state, run.exit_code) == ("failed", 4)
+    assert log(user, run).startswith("a b 2\nPython 3")
+    assert (run.state, run.exit_code) == ("failed", 4)
 
 
 async def test_root_sends_the_project_and_setup_can_choose_the_python(user, service):
@@ -72,8 +74,10 @@ async def test_a_cuda_source_is_built_with_the_hosts_nvcc(user, service):
     built = await service.run("k.cu", arguments=["x"], env={"NVCCFLAGS": "-DN=21"}, metrics={"x": r"x=(\d+)"})
     broken = await service.run("k.cu")
 
-    assert built.findings[0].value == 42 and await service.files(built.id) == []
-    assert broken.advice[0].rule == "build_failed" and '"N"' in broken.reason
+    assert built.findings[0].value == 42
+    assert await service.files(built.id) == []
+    assert broken.advice[0].rule == "build_failed"
+    assert '"N"' in broken.reason
 
 
 async def test_a_host_without_nvcc_is_named_before_anything_starts(user, service):
@@ -129,11 +133,13 @@ async def test_a_bad_option_is_named_before_anything_starts(user, service, optio
     for name, text in {"job.py": "", "sub/file": "", "bad.sh": "true\nfi", "binary": b"\x7fELF\0"}.items():
         user.write(name, text)
 
-    with pytest.raises(LabError) as refusal:
+    with pytest.raises(LabError) as error:
         await service.run(**options)
 
-    assert said in str(refusal.value) and refusal.value.exit_status == 2
-    assert not (user.root / "notebook").exists() and not (user.home / ".gpu-experiment").exists()
+    assert said in str(error.value)
+    assert error.value.exit_status == 2
+    assert not (user.root / "notebook").exists()
+    assert not (user.home / ".gpu-experiment").exists()
 
 
 @on_hosts("box", slow=["local", "container", "cluster"])
@@ -161,13 +167,14 @@ def test_ctrl_c_ends_the_command_of_exec(user):
 @on_hosts("box", slow=["local", "container", "cluster"])
 def test_shell_is_a_terminal_with_the_profiles_setup(user, host):
     user.profile(host, setup="export PS1='ready> ' A=41")
-    # The child speaks for itself: bash can lose a Ctrl-C that comes while it is starting one.
+    # The child announces itself: bash can lose a Ctrl-C that comes while it is starting one.
     first = "tty; echo $((A + 1)); bash -c 'echo sleeping$A; exec cat'"
     typed = [("ready> ", first), ("sleeping41", "\x03"), ("ready> ", "exit 5")]
 
     shown = user.converse("shell", host, answers=typed, status=5)
 
-    assert "/dev/pts/" in shown and "42" in shown
+    assert "/dev/pts/" in shown
+    assert "42" in shown
 
 
 @on_hosts(slow=["local", "box"])
@@ -181,7 +188,8 @@ def test_check_names_the_imports_that_the_host_lacks(user, host):
 
     lacking = [(one["name"], one["file"]) for one in report["missing_imports"]]
     assert lacking == [("absent_one", "job.py"), ("absent_two", "helper/inner.py")]
-    assert report["disk_free_bytes"] > 0 and (host != "local" or bool(report["nvcc"]) >= bool(shutil.which("nvcc")))
+    assert report["disk_free_bytes"] > 0
+    assert host != "local" or bool(report["nvcc"]) >= bool(shutil.which("nvcc"))
 
 
 @pytest.mark.slow
@@ -193,12 +201,6 @@ def test_check_lists_a_clusters_modules(user, cluster):
     assert "Modules: cuda/12.4" in user.type("check", "cluster").stdout
 
 
-def test_module_listings_lose_their_headings_and_marks():
-    listed = "/opt/modules:\ncuda/\ncuda/12.0(default)\ngcc/11 <L>\n\nbash: module: not found"
-
-    assert parse_modules(listed) == ["cuda/12.0", "gcc/11"]
-
-
 async def test_commands_share_a_note_only_if_they_run_the_same_script(user, service):
     for name in "ab":
         user.write(f"{name}/main.sh", "")
@@ -207,7 +209,8 @@ async def test_commands_share_a_note_only_if_they_run_the_same_script(user, serv
 
     a, b, *others = [(await service.run(command=command, root=root)).note for command, root in asked]
 
-    assert a != b and others == [b, a, a]
+    assert a != b
+    assert others == [b, a, a]
 
 
 async def test_a_script_that_mentions_a_module_is_run_and_not_sourced(user, service):
@@ -224,4 +227,5 @@ async def test_python_is_found_where_the_host_has_only_python3(user, service):
 
     run = await service.run(command="python -c 'print(6 * 7)'")
 
-    assert user.read(f"{run.dir}/log.txt") == "42\n" and await service.files(run.id) == []
+    assert user.read(f"{run.dir}/log.txt") == "42\n"
+    assert await service.files(run.id) == []

@@ -33,7 +33,8 @@ def test_a_script_gets_its_arguments_and_modules_and_its_files_come_back(user, h
     run = user.json("run", "项目 a/train it.py", "--", "--json", "a b", "$HOME;`id`")
 
     assert values(run) == {"吞吐": 12, "by.0.ms": 1.5}
-    assert run["findings"][-1]["key"] == "wall_time" and run["findings"][-1]["value"] > 0
+    assert run["findings"][-1]["key"] == "wall_time"
+    assert run["findings"][-1]["value"] > 0
     assert user.read(f"{run['dir']}/log.txt") == "参数 ['--json', 'a b', '$HOME;`id`'] $(hi) 'there'\n"
     files = user.root / run["dir"] / "files"
     assert sorted(path.name for path in files.rglob("*") if path.is_file()) == ["results.json", "图.bin"]
@@ -43,7 +44,7 @@ def test_a_script_gets_its_arguments_and_modules_and_its_files_come_back(user, h
     assert "all there already" in user.type("run", "项目 a/train it.py").stderr
 
 
-def test_private_and_ignored_files_stay_at_home(user):
+def test_private_and_ignored_files_are_not_sent(user):
     for name in (".env", ".git/config", "env/pyvenv.cfg", "env/lib.py", "big.ckpt", "lib/local.py", "key.pem"):
         user.write(name, "private")
     for name in ("keep.ckpt", "lib/used.py"):
@@ -75,7 +76,8 @@ def test_a_linked_package_goes_along_and_results_come_first_wherever_they_were_w
 
     run = user.json("run", "job/job.py")
 
-    assert next(iter(values(run).items())) == ("tok_s", 7) and len(run["findings"]) == 501
+    assert next(iter(values(run).items())) == ("tok_s", 7)
+    assert len(run["findings"]) == 501
     assert sorted(os.listdir(user.root / run["dir"] / "files")) == ["a_vocab.json", "out"]
 
 
@@ -162,7 +164,8 @@ def test_the_log_is_exact_and_its_tail_is_short_and_readable(user, host):
     ending = "显存\n".encode("gbk") + b"\x1b[31mred\x1b[0m \xff\x00\nlast\n"
     assert (user.root / run["dir"] / "log.txt").read_bytes() == b"x" * 3_000_000 + b"\n" + bar + b"\n" + ending
     note = user.read(run["note"])
-    assert "299999%\n显存\nred �\nlast\n" in note and len(note) < 4000
+    assert "299999%\n显存\nred �\nlast\n" in note
+    assert len(note) < 4000
 
 
 def test_scripts_saved_on_windows_run_as_python_would_run_them(user):
@@ -180,7 +183,8 @@ async def test_a_file_beside_the_script_may_have_any_name_and_its_crlf_is_named(
 
     run = await service.run("./job")
 
-    assert user.read(f"{run.dir}/log.txt").startswith("7\n") and run.advice[0].rule == "windows_line_endings"
+    assert user.read(f"{run.dir}/log.txt").startswith("7\n")
+    assert run.advice[0].rule == "windows_line_endings"
 
 
 @pytest.mark.slow
@@ -204,7 +208,8 @@ async def test_a_killed_experiments_scratch_files_are_not_fetched(user, service)
 
     run = await service.run("job.py")
 
-    assert run.state == "failed" and os.listdir(user.root / run.dir / "files") == ["own.part"]
+    assert run.state == "failed"
+    assert os.listdir(user.root / run.dir / "files") == ["own.part"]
 
 
 def test_the_environments_own_sitecustomize_still_loads(user):
@@ -222,7 +227,8 @@ def test_a_local_script_cannot_see_another_hosts_password(user):
 
     log = user.read(f"{user.json('run', 'job.py')['dir']}/log.txt")
 
-    assert "HOME" in log and "planted-password" not in log
+    assert "HOME" in log
+    assert "planted-password" not in log
 
 
 @pytest.mark.parametrize(
@@ -240,7 +246,8 @@ def test_a_failure_is_named_and_memory_is_left_alone(user, source, exit_code, ru
     run = user.json("run", "job.py", status=1)
 
     assert (run["state"], run["exit_code"], run["advice"][0]["rule"]) == ("failed", exit_code, rule)
-    assert evidence in run["reason"] and "did not succeed" in user.read(run["note"])
+    assert evidence in run["reason"]
+    assert "nothing below counts" in user.read(run["note"])
     assert not (user.root / "MEMORY.md").exists()
 
 
@@ -283,4 +290,5 @@ async def test_a_gate_that_fails_under_other_settings_points_at_them(user, servi
 
     (advice,) = (await service.run("job.py", parameters={"steps": 1})).advice
 
-    assert advice.rule == "gate_failed" and "the default steps" in advice.action
+    assert advice.rule == "gate_failed"
+    assert "the default steps" in advice.action

@@ -5,18 +5,13 @@ import shutil
 import subprocess
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from agent import LabError
 from agent.core.placeholders import held, restored, withhold
 from agent.interfaces.tools import TOOLS, Caller
-from agent.runs.policy import ModelPolicy
-from agent.worker.masker import Masker
 from support import on_hosts
 
 PLAIN, HEX, HF = "Zq7x9Kp", "0f3a9c1d7e5b2a4c6d8e0f1a3b5c7d9e1f2a4b6c", "hf_" + "Abcd" * 8 + "xy"
-PEM = "-----BEGIN RSA PRIVATE KEY-----\nTUFERSBVUCBGT1IgQSBURVNU\nTk9UIEEgS0VZ\n-----END RSA PRIVATE KEY-----"
 SAVES = """
     import json, os, sys
     print("given", sys.argv[1:], os.environ.get("DB_PASSWORD"))
@@ -60,7 +55,8 @@ def test_a_secret_leaves_the_options_and_can_be_put_back(field, typed):
     stored = withhold({field: typed})
 
     assert not any(secret in json.dumps(stored) for secret in (PLAIN, HEX, HF))
-    assert restored(stored, held) == {field: typed} and withhold(stored) == stored
+    assert restored(stored, held) == {field: typed}
+    assert withhold(stored) == stored
 
 
 @pytest.mark.parametrize("typed", ["a=1,token={},b=2", "token={},b=2", "wandb={{key:{},b:2}}", "db={{password:{}}}"])
@@ -88,46 +84,6 @@ def test_a_setting_is_no_secret(line):
     assert withhold(options) == options
 
 
-@pytest.mark.parametrize(
-    ("printed", "shown"),
-    [
-        (f"using {HF}.", "using ***."),
-        (f"Namespace(lr=0.1, wandb_key='{HEX}', seed=1)", "Namespace(lr=0.1, wandb_key='***', seed=1)"),
-        (f'{{"api_key": "{HEX}"}}', '{"api_key": "***"}'),
-        ("db:\n  password: hunter2\n", "db:\n  password: ***\n"),
-        ("redis://:hunter2@cache", "redis://:***@cache"),
-        (f"id {HEX}\n" * 20 + f"{HF}\n" + f"id {HEX}\n" * 20, f"id {HEX}\n" * 20 + "***\n" + f"id {HEX}\n" * 20),
-        (f"key {PEM} end", "key *** end"),
-        ("pin 123456, loss 0.123456 123456.5 step 1234", "pin ***, loss 0.123456 123456.5 step 1234"),
-        (f"commit {HEX} 18234 tokens/s 0.6931471805599453 eos_token: <|endoftext|>", None),
-        (f"token_checksum: {HEX} cls_pw=1.0 Acc@1 0.5", None),
-        ("password = getpass()\ntoken = AutoTokenizer.from_pretrained(name)\nf(password=args.password)", None),
-    ],
-)
-def test_a_log_loses_its_secrets_and_keeps_its_figures(printed, shown):
-    assert Masker(["123456", "1234"]).whole(printed.encode()).decode() == (shown or printed)
-
-
-@given(
-    st.lists(st.sampled_from([HF, PEM, PLAIN, "two\nlines", f"token={HEX}", "password: x1y2", "ok", "x" * 17_000])),
-    st.sampled_from([" ", "\n", "\r"]),
-    st.lists(st.integers(1, 60), min_size=1),
-)
-def test_masking_does_not_depend_on_where_the_stream_is_cut(words, space, sizes):
-    data, masker, shown, at = space.join(words[:6]).encode(), Masker([PLAIN, "two\nlines"]), b"", 0
-    while at < len(data):
-        size = 5000 if data[at : at + 5000] == b"x" * 5000 else sizes[at % len(sizes)] * (1 + len(data) // 5000)
-        shown, at = shown + masker.feed(data[at : at + size]), at + size
-
-    assert shown + masker.feed(b"") == masker.whole(data)
-
-
-def test_a_quiet_stream_shows_its_unfinished_line_but_not_the_start_of_a_secret():
-    masker = Masker([PLAIN])
-
-    assert (masker.feed(b"50% Zq7"), masker.pause(), masker.feed(b"x9Kp\n")) == (b"", b"50% ", b"***\n")
-
-
 @on_hosts("local", slow=("box", "container", "cluster"))
 def test_the_script_gets_the_value_and_only_its_own_file_keeps_it(user, host, public):
     user.write("job.py", SAVES)
@@ -136,7 +92,8 @@ def test_the_script_gets_the_value_and_only_its_own_file_keeps_it(user, host, pu
 
     run = json.loads(done.stdout)
     assert [(found["key"], found["value"]) for found in run["findings"][:-1]] == [("length", 47)]
-    assert HEX not in done.stdout + done.stderr and holders(HEX, user.root, user.home, public) == ["config.json"]
+    assert HEX not in done.stdout + done.stderr
+    assert holders(HEX, user.root, user.home, public) == ["config.json"]
     assert holders(PLAIN, user.root, user.home, public) == []
     subprocess.run(["git", "init", "-q"], cwd=user.root, check=True)
     assert (
@@ -148,7 +105,7 @@ async def test_a_rerun_asks_by_name_and_a_model_gets_neither_file_nor_variable(u
     user.write("job.py", SAVES)
     first = await service.run(command=f"python job.py --hub_token '{PLAIN}'", setup=f'export DB_PASSWORD="a\'{HEX}"')
     held.clear()
-    model = Caller(service, guard=ModelPolicy(service.workspace))
+    model = Caller(service.for_model())
 
     with pytest.raises(LabError, match="needs the secret") as error:
         await service.run(resume=first.id)
@@ -161,8 +118,10 @@ async def test_a_rerun_asks_by_name_and_a_model_gets_neither_file_nor_variable(u
         await TOOLS["run_experiment"].call(model, {"experiment": "job.py", "arguments": ["***env.HUB_TOKEN***"]})
     second = await service.run(resume=first.id)
 
-    assert "read -s DB_PASSWORD" in error.value.hint and (first.findings[0].value, second.findings[0].value) == (49, 11)
-    assert holders(PLAIN, user.root, user.home) == ["config.json"] and holders(HEX, user.root, user.home) == []
+    assert "read -s DB_PASSWORD" in error.value.hint
+    assert (first.findings[0].value, second.findings[0].value) == (49, 11)
+    assert holders(PLAIN, user.root, user.home) == ["config.json"]
+    assert holders(HEX, user.root, user.home) == []
 
 
 async def test_a_declared_secret_does_not_silently_override_another_value(user, service, monkeypatch):
@@ -179,7 +138,8 @@ async def test_a_token_from_the_shell_or_the_profile_is_masked_on_the_host(user,
 
     run = await service.run(command="echo $MY_API_KEY $HF_TOKEN $DB_PASSWORD")
 
-    assert user.read(f"{run.dir}/log.txt") == "*** *** ***\n" and holders("from-the", user.home) == []
+    assert user.read(f"{run.dir}/log.txt") == "*** *** ***\n"
+    assert holders("from-the", user.home) == []
 
 
 async def test_audit_scrubs_what_an_earlier_release_stored(user, service):
@@ -196,9 +156,12 @@ async def test_audit_scrubs_what_an_earlier_release_stored(user, service):
     before = await service.audit(check=True)
     after = await service.audit(fix=True)
 
-    assert "secret" in {problem["kind"] for problem in before["problems"]} and PLAIN not in json.dumps(before)
-    assert after["ok"] and (await service.audit())["ok"]
-    assert holders(PLAIN, user.root) == ["config.json"] and holders(HEX, user.root) == []
+    assert "secret" in {problem["kind"] for problem in before["problems"]}
+    assert PLAIN not in json.dumps(before)
+    assert after["ok"]
+    assert (await service.audit())["ok"]
+    assert holders(PLAIN, user.root) == ["config.json"]
+    assert holders(HEX, user.root) == []
     assert f"I keep {HF} here myself." in user.read("MEMORY.md")
     with pytest.raises(LabError, match="needs the secret"):
         await service.verify((await service.runs())[0].id)
@@ -211,7 +174,8 @@ async def test_audit_leaves_placeholders_and_other_runs_words_alone(user, servic
     monkeypatch.setenv("DB_PASSWORD", "test")
 
     assert (await service.audit(fix=True))["fixed"] == []
-    assert user.read(f"{plain.dir}/log.txt") == "test loss 0.5\n" and "--split test" in user.read("MEMORY.md")
+    assert user.read(f"{plain.dir}/log.txt") == "test loss 0.5\n"
+    assert "--split test" in user.read("MEMORY.md")
 
 
 async def test_a_file_of_nothing_but_tokens_is_not_sent(user, service):

@@ -4,14 +4,10 @@ import asyncio
 import base64
 import json
 import os
-from types import SimpleNamespace
 
 import pytest
 
 from agent import LabError
-from agent.worker.files import blobs
-from agent.worker.masker import Masker
-from agent.worker.pulse import Pulse
 from support import eventually, on_hosts, processes_with
 from support.sshd import free_port
 from support.user import GATED
@@ -31,7 +27,8 @@ async def test_on_finish_is_told_the_state_and_its_failure_shows_in_check(user, 
 
     run = await service.run(command="exit 3", name="job")
 
-    assert run.state == "failed" and told(user)[0] in ["job failed 3 1", *["job failed 3 0"] * (host == "cluster")]
+    assert run.state == "failed"
+    assert told(user)[0] in (["job failed 3 1", "job failed 3 0"] if host == "cluster" else ["job failed 3 1"])
     if host != "local":
         eventually(lambda: "on_finish exited with 6" in str(user.json("check")["warnings"]))
 
@@ -44,14 +41,15 @@ async def test_hooks_run_with_no_client_and_on_idle_waits_for_the_last_run(user,
     user.start_gated("--host", "box")
     user.open_gate("first")
     assert told(user) == ["first succeeded 0 0"]
-    await asyncio.sleep(2.5)  # Twice the idle time, with a run going.
+    await asyncio.sleep(2.5)  # Twice the idle time, with a run running.
     assert not (user.shared / "idle").exists()
 
     user.open_gate()
 
     assert told(user, "idle") == ["gated succeeded 0 0 2"]
     eventually(lambda: not processes_with(box.home))
-    assert len(told(user, "idle")) == 1 and len(told(user)) == 2
+    assert len(told(user, "idle")) == 1
+    assert len(told(user)) == 2
 
 
 @pytest.mark.slow
@@ -73,7 +71,7 @@ async def test_on_idle_leaves_a_busy_gpu_alone_and_ends_when_it_leaves_the_profi
 
 
 @pytest.mark.slow
-async def test_a_guarded_on_idle_is_tried_until_every_run_is_at_home_even_one_from_before_the_hook(user, service):
+async def test_a_guarded_on_idle_is_tried_until_every_run_is_downloaded_even_one_from_before_the_hook(user, service):
     await service.run(command="true")
     early = await service.run(command="touch precious", detach=True)
     hook = f"echo $GPU_EXPERIMENT_UNFETCHED >> {user.shared}/tries; [ $GPU_EXPERIMENT_FETCHED = 1 ]"
@@ -115,14 +113,6 @@ async def test_a_models_run_does_not_leave_on_idle_without_its_secret(user, serv
     assert told(user) == [str(len(SECRET))]
 
 
-def test_sending_a_runs_files_keeps_the_box_from_being_idle(tmp_path):
-    blobs.make_workdir(str(tmp_path))
-
-    blobs.put(SimpleNamespace(body=b"x"), str(tmp_path), "digest", "upload", 0, last=False)
-
-    assert Pulse.of_host(str(tmp_path)).age_s < 60
-
-
 @on_hosts("local", slow=["box", "container", "cluster"])
 async def test_a_silent_run_is_ended(user, host, service):
     run = await service.run(command="sleep 600", stall_minutes=0.005)
@@ -131,14 +121,14 @@ async def test_a_silent_run_is_ended(user, host, service):
 
 
 @pytest.mark.slow
-async def test_a_run_that_prints_goes_on_past_the_stall_limit(user, service):
+async def test_a_run_that_prints_continues_past_the_stall_limit(user, service):
     run = await service.run(command="for n in {1..25}; do echo $n; sleep 0.2; done", stall_minutes=0.05)
 
     assert run.state == "succeeded"
 
 
 @pytest.mark.slow
-async def test_a_silent_run_that_uses_its_gpu_goes_on_though_one_reading_fails(user, gpus, service):
+async def test_a_silent_run_that_uses_its_gpu_continues_though_one_reading_fails(user, gpus, service):
     gpus.show({"utilization.gpu": 90})
     smi, hiccup = gpus.folder / "nvidia-smi", user.shared / "hiccup"
     real = smi.rename(smi.with_name("real"))
@@ -152,7 +142,17 @@ async def test_a_silent_run_that_uses_its_gpu_goes_on_though_one_reading_fails(u
     assert (await service.wait(run.id)).advice[0].rule == "stalled"
 
 
-async def test_wait_all_finishes_every_run_and_goes_past_a_box_that_is_off(user, service):
+async def test_background_work_that_a_time_limit_stops_has_not_crashed(user, service):
+    user.write("work.py", "import time; time.sleep(600)")
+
+    run = await service.run(command="nohup python work.py &", timeout_s=3, allow_crashes=True)
+
+    assert run.state == "timed_out"
+    (record,) = user.home.glob(".gpu-experiment/runs/*/.run/exit.json")
+    assert json.loads(record.read_text())["crashes"] == []
+
+
+async def test_wait_all_finishes_every_run_and_goes_past_a_host_that_is_off(user, service):
     user.profile("far", kind="local", device="cpu")
     user.write("gated.py", GATED)
     await service.run(command="true", name="done")
@@ -164,10 +164,12 @@ async def test_wait_all_finishes_every_run_and_goes_past_a_box_that_is_off(user,
 
     runs = user.json("wait", "--all", status=3)
 
-    assert [run["state"] for run in runs] == ["succeeded", "failed", "queued"] and "offline" in runs[2]["unreachable"]
+    assert [run["state"] for run in runs] == ["succeeded", "failed", "queued"]
+    assert "offline" in runs[2]["unreachable"]
     assert "gated" in user.read("MEMORY.md")
     user.profile("far", kind="local", address=None, port=None)
-    assert [run.state for run in await service.wait_all()] == ["succeeded"] and await service.wait_all() == []
+    assert [run.state for run in await service.wait_all()] == ["succeeded"]
+    assert await service.wait_all() == []
 
 
 @on_hosts("box", slow=["local", "container", "cluster"])
@@ -180,16 +182,15 @@ async def test_a_secret_reaches_the_run_and_its_hook_and_no_disk(user, host, ser
 
     run = await service.run(command=f'{halves}; echo "Error: $WEBHOOK"; exit 1')
 
-    assert user.read(f"{run.dir}/log.txt") == f"*** {len(SECRET)}\nError: ***\n" and told(user) == [str(len(SECRET))]
+    assert user.read(f"{run.dir}/log.txt") == f"*** {len(SECRET)}\nError: ***\n"
+    assert told(user) == [str(len(SECRET))]
     assert (await service.exec('echo "$WEBHOOK"'))["stdout"] == "***\n"
     packed = base64.b64encode(json.dumps({"WEBHOOK": SECRET}).encode())
     for path in (*user.root.rglob("*"), *(user.shared / "work").rglob("*")):
         assert not path.is_file() or not any(form in path.read_bytes() for form in (b"planted", packed)), path
 
 
-async def test_a_secret_that_is_unset_or_typed_in_clear_is_refused_and_one_in_a_result_is_masked(
-    user, service, monkeypatch
-):
+async def test_a_secret_that_is_unset_or_typed_in_clear_is_refused(user, service, monkeypatch):
     user.profile("local", secret_env="WEBHOOK")
     with pytest.raises(LabError, match="WEBHOOK is not set"):
         await service.run(command="true")
@@ -199,13 +200,14 @@ async def test_a_secret_that_is_unset_or_typed_in_clear_is_refused_and_one_in_a_
             await service.run(**options)
     assert await service.runs() == []
 
+
+async def test_a_secret_in_a_result_is_masked(user, service, monkeypatch):
+    user.profile("local", secret_env="WEBHOOK")
+    monkeypatch.setenv("WEBHOOK", "planted_secret")
+
     run = await service.run(command="""echo "{\\"$WEBHOOK\\": 1}" > r.json""")
 
     assert "planted" not in user.read(run.note) + user.read("MEMORY.md")
-
-
-def test_a_secret_is_masked_without_the_white_space_around_it():
-    assert Masker(["planted\r"]).feed(b"token planted\n") == b"token ***\n"
 
 
 async def test_on_finish_runs_even_when_no_exit_record_can_be_written(user, service):

@@ -17,14 +17,12 @@ from agent.core.workspace import SETTINGS_FILE, Workspace, asset, is_workspace
 from agent.hosts.program import INJECTED_FILES
 from agent.runs.upload.credentials import is_credential
 from agent.runs.upload.excludes import Excludes, git, repository, top_of
-from agent.runs.upload.withheld import Reason, Withheld, paths_in
+from agent.runs.upload.withheld import WORKSPACE_OWN, Reason, Withheld, is_hidden, paths_in
 
 # Files by their path in the run's folder.
 Bundle = dict[str, Path]
 
-_CLUTTER = ("__pycache__", "node_modules")
 _PLACEHOLDERS = (".gitkeep", ".keep", ".gitignore")
-WORKSPACE_OWN = ("hosts", "notebook", "MEMORY.md", SETTINGS_FILE)
 NOTHING = Path(os.devnull)
 
 
@@ -37,8 +35,9 @@ def gather(
     by_user: bool = False,
     withheld: Withheld | None = None,
 ) -> Bundle:
-    """`apart` are folders of data, which go another way. `withheld` is filled with what the user should hear of.
+    """Return the files to send with a script, and add to `withheld` those that the user should know are not sent.
 
+    `apart` are folders of data, which are pushed separately.
     `named` are the words of a command or its arguments. If they are the user's, a file that one names is always sent.
     """
     bundle, root = {} if script.kind == "command" else {f"source/{script.entry}": script.path}, script.folder
@@ -90,7 +89,7 @@ def _too_much(script: Script, what: str, setting: str) -> UsageError:
 def _named(
     root: Path, words: list[str], by_user: bool, workspace: Workspace, apart: Collection[Path]
 ) -> Iterator[Path]:
-    """Anyone may call a program as ./NAME, though git ignores what is built. Only the user may name other files."""
+    """Yield the files that the words name. A model may name only a program, as ./NAME, which git may well ignore."""
     barred = [*apart, workspace.drafts, *(workspace.root / name for name in WORKSPACE_OWN)]
     for name in paths_in(words):
         path = root / name
@@ -106,7 +105,7 @@ def _named(
 
 
 def _beside(script: Script, workspace: Workspace, apart: Collection[Path], withheld: Withheld) -> Iterator[Path]:
-    """Files, and the folders that must be there even with none."""
+    """Yield the files in the script's folder that may be sent, and the folders that must exist even if empty."""
     root = script.folder
     if root == workspace.hosts:
         return
@@ -162,16 +161,12 @@ def _is_wanted(folder: Path, shared: bool) -> bool:
 
 
 def _is_empty_folder(path: Path) -> bool:
-    """But for more folders, and hidden files such as .gitkeep, which are never sent."""
+    """Whether a folder holds only more folders, and hidden files such as .gitkeep."""
     return path.is_dir() and all(name.startswith(".") for _, _, names in os.walk(path) for name in names)
 
 
-def is_hidden(relative: Path) -> bool:
-    return any(part.startswith(".") or part in _CLUTTER for part in relative.parts)
-
-
 def _may_follow(path: Path) -> bool:
-    """A link is followed to a module, or to a file beside it; anything else might be private."""
+    """Whether a file is no link, or a link to a module or to a file beside it. Any other target may be private."""
     if not path.is_symlink():
         return True
     target = path.resolve()

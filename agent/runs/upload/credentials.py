@@ -1,11 +1,11 @@
-"""Which files are credentials, by name or by content. Sending and a model's reading both go by this."""
+"""Which files are credentials, by name or by content. They are not sent, and a model may not read them."""
 
 import os
 import re
 import stat
 from pathlib import Path
 
-from agent.worker import secrets
+from agent.core.secrets import find
 
 MAX_BYTES = 2**16  # A larger file is not read: no key comes near this.
 
@@ -69,7 +69,7 @@ _PUBLIC = re.compile(rb"-----BEGIN (CERTIFICATE|[A-Z ]*PUBLIC KEY)")
 
 
 def is_credential(path: Path) -> bool:
-    """A link counts as what it leads to, as well."""
+    """Whether a file, or the file that it links to, is a credential."""
     names = {str(path), os.path.realpath(path)}
     return any(named_like_one(*os.path.split(name)) for name in names) or holds_one(str(path))
 
@@ -94,10 +94,10 @@ def holds_one(path: str) -> bool:
 
 
 def _is_only_tokens(text: bytes) -> bool:
-    """A bare token, or a file of variables among which is one."""
+    """Whether the text is a bare token, or a list of variables of which one is a token."""
     if len(text) > 2**12 or not _TOKENS.fullmatch(text):
         return False
-    return bool(secrets.find(text))
+    return bool(find(text))
 
 
 def _small_text(path: str, limit: int = 2**20) -> bytes:

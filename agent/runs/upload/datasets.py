@@ -8,7 +8,6 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,17 +16,15 @@ from agent.core.events import Progress
 from agent.core.files import file_digest
 from agent.core.profile import Profile
 from agent.core.replies import DataSet, Holdings
-from agent.core.settings import load_settings
 from agent.core.workspace import Workspace, place_id
 from agent.hosts.client import DataPlace, HostClient
-from agent.hosts.pool import Pool
+from agent.runs.context import Context
 from agent.runs.upload.listing import Listing, list_folder, stamp_of, unreadable
 from agent.runs.upload.withheld import Withheld, told
 from gpuexp.units import quantity
 
 FRAME_BYTES, FRAME_FILES, FRAMES_IN_FLIGHT = 2**20, 500, 16
 TRIES = 3
-_RESCUED = "written into the data set on the host"
 
 
 def folder_at(workspace: Workspace, typed: str) -> Path:
@@ -47,44 +44,43 @@ def set_name(folder: Path, given: str | None = None) -> str:
 
 
 def digest_of(file_digests: dict[str, str]) -> str:
-    """The SHA-256 of a whole data set."""
+    """Return the SHA-256 of a whole data set."""
     return hashlib.sha256(json.dumps(sorted(file_digests.items())).encode()).hexdigest()
 
 
 async def push(
-    pool: Pool, profile: Profile, name: str, folder: Path, progress: Progress, listing: Listing | None = None
+    context: Context, profile: Profile, name: str, folder: Path, listing: Listing | None = None
 ) -> dict[str, Any]:
+    """Return what `Service.push_data` does. Without a `listing`, the folder is listed here."""
     withheld: Withheld = {}
-    # Made while the connection opens, and while the host looks at its own files.
-    listed = asyncio.ensure_future(
-        asyncio.to_thread(lambda: listing or list_folder(folder, pool.workspace, (), withheld))
-    )
-    where = DataPlace(profile.workdir, name, pool.workspace.project)
-    try:
-        action = partial(_push, where=where, folder=folder, listed=listed, progress=progress)
-        return await pool.use(profile, action, load_settings(pool.workspace).reconnect_s, progress.notice)
-    finally:
-        await listed  # What is wrong with the folder outranks a host that is off.
-        if withheld:
-            progress.notice(told(withheld))
+    where = DataPlace(profile.workdir, name, context.workspace.project)
 
+    def describe() -> tuple[Listing, str]:
+        files = listing or list_folder(folder, context.workspace, (), withheld)
+        return files, hashlib.sha256(json.dumps(files).encode()).hexdigest()
 
-async def _push(
-    client: HostClient, where: DataPlace, folder: Path, listed: "asyncio.Future[Listing]", progress: Progress
-) -> dict[str, Any]:
-    tries = 0
-    while True:
+    async def attempt(client: HostClient) -> dict[str, Any]:
         held = await client.data_look(where, own=True)
-        upload = _Upload(client, where, folder, await listed, progress)
-        try:
-            if not (held and held.intact and held.fingerprint == upload.fingerprint):
-                held = await upload.run()
-            counts = {"sent_files": len(upload.queue), "sent_bytes": upload.to_send, "removed_files": upload.removed}
-            return {"host": client.name, **held.model_dump(exclude={"intact", "fingerprint"}), **counts}
-        except HostError as error:
-            tries += 1
-            if error.kind != "raced" or tries == TRIES:
-                raise
+        upload = _Upload(client, where, folder, *await described, context.progress)
+        if not (held and held.intact and held.fingerprint == upload.fingerprint):
+            held = await upload.run()
+        counts = {"sent_files": len(upload.queue), "sent_bytes": upload.to_send, "removed_files": upload.removed}
+        return {"host": client.name, **held.model_dump(exclude={"intact", "fingerprint"}), **counts}
+
+    # The folder is listed while the connection opens, and while the host looks at its own files.
+    described = asyncio.ensure_future(asyncio.to_thread(describe))
+    try:
+        for _ in range(TRIES - 1):
+            try:
+                return await context.on_host(profile, attempt, patient=True)
+            except HostError as error:
+                if error.kind != "raced":
+                    raise
+        return await context.on_host(profile, attempt, patient=True)
+    finally:
+        await described  # An error about the folder matters more than a host that is off.
+        if withheld:
+            context.progress.notice(told(withheld))
 
 
 @dataclass
@@ -95,12 +91,14 @@ class _Frame:
 
 
 class _Upload:
-    def __init__(self, client: HostClient, where: DataPlace, folder: Path, listing: Listing, progress: Progress):
+    def __init__(
+        self, client: HostClient, where: DataPlace, folder: Path, listing: Listing, fingerprint: str, progress: Progress
+    ):
         self._client, self._where, self._name = client, where, where.name
         self._folder, self._listing, self._progress = folder, listing, progress
         self._plan: dict[str, list[Any]] = {}  # By file: its stamp, digest, staged name, and whether it was resumed.
         self._plan_key = os.urandom(8).hex()
-        self.fingerprint = hashlib.sha256(json.dumps(listing).encode()).hexdigest()
+        self.fingerprint = fingerprint
         self.queue: list[tuple[str, str, int]] = []  # Each file, its staged name, and how much of it is there.
         self.to_send = self.removed = 0
 
@@ -123,7 +121,7 @@ class _Upload:
         return await self._client.data_commit(self._where, self._plan_key, about)
 
     def _choose(self, holdings: Holdings) -> None:
-        """Only a file with the size of one on the host can be there under another name or date."""
+        """Queue the files that the host lacks. Only one whose size it has is hashed, to see if it was renamed."""
         sizes = {stamp[0] for stamp, _ in holdings.files.values() if stamp}
         digests = {digest for _, digest in holdings.files.values()}
         self.removed = len(holdings.files.keys() - self._listing.keys())
@@ -164,7 +162,7 @@ class _Upload:
             coming.cancel()
 
     def _frames(self) -> Iterator[_Frame]:
-        """Small files share a frame."""
+        """Yield the data in frames, which small files share."""
         frame = _Frame()
         for key, offset, data in self._pieces():
             frame.pieces.append((key, offset, len(data)))
@@ -200,8 +198,13 @@ class _Upload:
 
 
 def summary(pushed: dict[str, Any]) -> str:
-    sent = f"{pushed['sent_files']:,} sent ({quantity(pushed['sent_bytes'], 'bytes')})"
-    removed = f", {pushed['removed_files']:,} removed" if pushed["removed_files"] else ""
-    removed += "".join(f". What was {_RESCUED} is now in {path}" for path in pushed["rescued"])
-    size = f"{pushed['files']:,} file(s) ({quantity(pushed['bytes'], 'bytes')})"
-    return f"{pushed['name']}: {size}, {sent if pushed['sent_files'] else 'all there already'}{removed}"
+    text = f"{pushed['name']}: {pushed['files']:,} file(s) ({quantity(pushed['bytes'], 'bytes')})"
+    if pushed["sent_files"]:
+        text += f", {pushed['sent_files']:,} sent ({quantity(pushed['sent_bytes'], 'bytes')})"
+    else:
+        text += ", all there already"
+    if pushed["removed_files"]:
+        text += f", {pushed['removed_files']:,} removed"
+    for path in pushed["rescued"]:
+        text += f". What was written into the data set on the host is now in {path}"
+    return text

@@ -46,7 +46,7 @@ class Excludes:
         self._top, self._opened, self._folders = top, opened, dict[Path, _Folder]()
 
     def rule(self, path: Path, is_folder: bool = False) -> str | None:
-        """The line that excludes `path`."""
+        """Return the line that excludes `path`, if any."""
         if path == self._top or not path.is_relative_to(self._top) or str(path) in self._inside(path.parent).tracked:
             return None
         return None if self._opened and self._opened.is_relative_to(path) else self._matching(path, is_folder)
@@ -83,7 +83,7 @@ class Excludes:
 
 
 def top_of(folder: Path, workspace: Workspace) -> Path:
-    """Where the rules for `folder` begin."""
+    """Return where the rules for `folder` begin."""
     return repository(folder) or (workspace.root if folder.is_relative_to(workspace.root) else folder)
 
 
@@ -92,7 +92,7 @@ def repository(folder: Path) -> Path | None:
 
 
 def git(top: Path, *words: str) -> str:
-    """Its output, or nothing if git is absent or refuses."""
+    """Return git's output, or nothing if git is absent or fails."""
     # A hook's variables would point it at another repository.
     env = {name: value for name, value in os.environ.items() if name not in ("GIT_DIR", "GIT_INDEX_FILE")}
     with suppress(OSError, subprocess.SubprocessError):

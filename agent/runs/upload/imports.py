@@ -15,7 +15,7 @@ _FORGIVING = {"ImportError", "ModuleNotFoundError", "Exception", "BaseException"
 
 
 def needed(script: Script, workspace: Workspace) -> dict[str, str]:
-    """Each top-level package, with the first file that imports it. The script's own modules are followed."""
+    """Return each top-level package, with the first file that imports it. The script's own modules are followed."""
     if script.kind != "python":
         raise UsageError("script", f"{script.path} is not Python, so it has no imports.", "Name the .py file it runs.")
     if script.syntax_error:
@@ -40,7 +40,7 @@ def needed(script: Script, workspace: Workspace) -> dict[str, str]:
 
 
 def _imports(source: bytes) -> Iterator[tuple[int, list[str]]]:
-    """Less those that it can do without: under a `try` that forgives them, or for type checkers only."""
+    """Yield each import's level and name, unless it is optional or for type checkers only."""
     try:
         with warnings.catch_warnings(action="ignore"):
             pending: list[ast.AST] = [ast.parse(source)]

@@ -6,16 +6,14 @@ from pathlib import Path, PurePosixPath
 
 from agent.core.catalog import Script
 from agent.core.errors import UsageError
-from agent.core.events import Progress
 from agent.core.profile import Profile
 from agent.core.replies import OWN
 from agent.core.run import Data
 from agent.core.workspace import Workspace
-from agent.hosts.client import DataPlace, HostClient
-from agent.hosts.pool import Pool
+from agent.hosts.client import OF_A_PROJECT, DataPlace, HostClient
+from agent.runs.context import Context
 from agent.runs.upload import datasets
 from agent.runs.upload.listing import Listing
-from agent.worker.files.versions import OF_A_PROJECT
 
 
 @dataclass
@@ -55,11 +53,11 @@ def _parse(text: str, script: Script, workspace: Workspace) -> Wanted:
         hint = "Name a folder of data, and a place for it below the script's folder: --data DIR:PATH"
         raise UsageError("data", f"The data cannot be linked at {str(at)!r}.", hint)
     # A script reaches a folder beside its own as ../NAME.
-    beside = not place and path.parent == script.folder.parent and path.name not in (OWN, "source")
+    is_beside = not place and path.parent == script.folder.parent and path.name not in (OWN, "source")
     return Wanted(
         origin=(workspace.relative(folder) if folder else source) + colon + place,
         name=datasets.set_name(path),
-        at=[str(at), *[f"../{path.name}"] * beside],
+        at=[str(at), f"../{path.name}"] if is_beside else [str(at)],
         folder=folder,
         host_path=source if folder is None and source.startswith("/") else None,
     )
@@ -80,8 +78,8 @@ async def find_on_host(client: HostClient, profile: Profile, one: Wanted, projec
     return Data(origin=one.origin, at=one.at, **held.model_dump(exclude={"intact", "fingerprint", "rescued"}))
 
 
-async def send(pool: Pool, profile: Profile, one: Wanted, progress: Progress) -> Data:
+async def send(context: Context, profile: Profile, one: Wanted) -> Data:
     assert one.folder
-    pushed = await datasets.push(pool, profile, one.name, one.folder, progress, one.listing)
-    progress.step("push", datasets.summary(pushed))
+    pushed = await datasets.push(context, profile, one.name, one.folder, one.listing)
+    context.progress.step("push", datasets.summary(pushed))
     return Data(origin=one.origin, at=one.at, **{key: pushed[key] for key in Data.model_fields if key in pushed})

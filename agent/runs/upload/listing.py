@@ -7,6 +7,7 @@ import stat
 from array import array
 from collections.abc import Collection
 from contextlib import suppress
+from operator import attrgetter
 from pathlib import Path
 
 from agent.core.errors import UsageError
@@ -15,13 +16,10 @@ from agent.core.profile import credential_files
 from agent.core.settings import load_settings
 from agent.core.workspace import SETTINGS_FILE, Workspace
 from agent.runs.upload import credentials
-from agent.runs.upload.bundle import WORKSPACE_OWN
 from agent.runs.upload.excludes import Excludes, top_of
-from agent.runs.upload.withheld import Reason, Withheld, told
+from agent.runs.upload.withheld import NEVER_WITH_DATA, WORKSPACE_OWN, Reason, Withheld, told
 
 MAX_DEPTH = 64
-# Other hidden files are data: a Zarr store is nothing without them.
-_NEVER = {".git", ".DS_Store", ".gpu-experiment"}
 # git is told to ignore data because it is large. These are data whichever rule ignores them.
 _LARGE_BYTES, _MANY_FILES = 2**20, 1000
 _FORMATS = re.compile(
@@ -44,39 +42,12 @@ def stamp_of(status: os.stat_result) -> Stamp:
 def list_folder(
     folder: Path, workspace: Workspace, named: Collection[str] = (), withheld: Withheld | None = None
 ) -> Listing:
-    """Its files, with links followed, as a model hub's cache needs.
+    """Return the files of a data folder that may be sent, and add the others to `withheld`.
 
-    `named` are paths in it that the user gave, which are always sent. `withheld` is filled with what is left out.
+    `named` are paths in it that the user gave, which are always sent.
     """
-    held: Withheld = {}
-    limit, listing = load_settings(workspace).max_data_files, {}
-    private = [*credential_files(workspace), *(workspace.root / name for name in WORKSPACE_OWN)]
-    hidden = {(status.st_dev, status.st_ino) for status in map(os.stat, filter(os.path.exists, private))}
-    # Each folder with those above it, which a link must not lead back to.
-    pending = [(str(folder), "", [(folder.stat().st_dev, folder.stat().st_ino)])]
     try:
-        while pending:
-            path, prefix, above = pending.pop()
-            if len(above) > MAX_DEPTH:
-                raise UsageError("data", f"{path} is nested over {MAX_DEPTH} deep.", "Push an archive of it.")
-            for entry in sorted(os.scandir(path), key=lambda entry: entry.name):
-                if entry.name in _NEVER:
-                    continue
-                if prefix + entry.name not in named and (
-                    credentials.named_like_one(path, entry.name)
-                    or (entry.is_symlink() and credentials.named_like_one(*os.path.split(os.path.realpath(entry))))
-                ):
-                    held[prefix + entry.name + "/" * entry.is_dir()] = Reason.CREDENTIAL
-                    continue
-                if (key := ((status := entry.stat()).st_dev, status.st_ino)) in hidden:
-                    continue
-                if stat.S_ISREG(status.st_mode):
-                    listing[prefix + entry.name] = stamp_of(status)
-                elif stat.S_ISDIR(status.st_mode) and key not in above:
-                    pending.append((entry.path, f"{prefix}{entry.name}/", [*above, key]))
-                if len(listing) > limit:
-                    hint = f"Push an archive of it, or raise max_data_files in {SETTINGS_FILE}."
-                    raise UsageError("too_large", f"{folder} holds more than {limit:,} files.", hint)
+        listing, held = _walk(folder, workspace, named)
     except OSError as error:
         raise unreadable(error) from error
     held |= dict.fromkeys(set(_holding_credentials(folder, listing)).difference(named), Reason.CREDENTIAL)
@@ -94,8 +65,47 @@ def list_folder(
     return listing
 
 
+def _walk(folder: Path, workspace: Workspace, named: Collection[str]) -> tuple[Listing, Withheld]:
+    """List the files, and apart from them those named like credentials. Links are followed, as a hub's cache needs."""
+    listing: Listing = {}
+    held: Withheld = {}
+    limit = load_settings(workspace).max_data_files
+    private = [*credential_files(workspace), *(workspace.root / name for name in WORKSPACE_OWN)]
+    hidden = {(status.st_dev, status.st_ino) for status in map(os.stat, filter(os.path.exists, private))}
+    # Each folder with those above it, which a link must not lead back to.
+    pending = [(str(folder), "", [(folder.stat().st_dev, folder.stat().st_ino)])]
+    while pending:
+        path, prefix, above = pending.pop()
+        if len(above) > MAX_DEPTH:
+            raise UsageError("data", f"{path} is nested over {MAX_DEPTH} deep.", "Push an archive of it.")
+        for entry in sorted(os.scandir(path), key=attrgetter("name")):
+            name = prefix + entry.name
+            if entry.name in NEVER_WITH_DATA:
+                continue
+            if name not in named and _is_named_like_a_credential(path, entry):
+                held[f"{name}/" if entry.is_dir() else name] = Reason.CREDENTIAL
+                continue
+            status = entry.stat()
+            if (key := (status.st_dev, status.st_ino)) in hidden:
+                continue
+            if stat.S_ISREG(status.st_mode):
+                listing[name] = stamp_of(status)
+            elif stat.S_ISDIR(status.st_mode) and key not in above:
+                pending.append((entry.path, f"{name}/", [*above, key]))
+            if len(listing) > limit:
+                hint = f"Push an archive of it, or raise max_data_files in {SETTINGS_FILE}."
+                raise UsageError("too_large", f"{folder} holds more than {limit:,} files.", hint)
+    return listing, held
+
+
+def _is_named_like_a_credential(folder: str, entry: os.DirEntry[str]) -> bool:
+    if credentials.named_like_one(folder, entry.name):
+        return True
+    return entry.is_symlink() and credentials.named_like_one(*os.path.split(os.path.realpath(entry)))
+
+
 def _holding_credentials(folder: Path, listing: Listing) -> list[str]:
-    """A cache has a hash of the stamp of each file that held none, so that it is read only once."""
+    """Name the files with a credential in them. A cache of the others' stamps saves reading those again."""
     key = hashlib.sha256(os.fsencode(folder) + credentials.CONTENT_RULES).hexdigest()[:32]
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "gpu-experiment/checked", key)
     known = set[int]()
@@ -111,7 +121,7 @@ def _holding_credentials(folder: Path, listing: Listing) -> list[str]:
 
 
 def _excluded(folder: Path, listing: Listing, workspace: Workspace) -> list[str]:
-    """Naming a folder names the data in it. What git excludes besides: a file that a rule singles out, and scraps."""
+    """Name the files that git ignores and that are not data: those that a rule singles out, and leftovers."""
     excludes = Excludes(top_of(folder, workspace), opened=folder)
     with_rules = {name.rpartition("/")[0] for name in listing if name.endswith(".gitignore")}
     lines = excludes.lines([folder, *(folder / name for name in with_rules)])
@@ -132,4 +142,4 @@ def _excluded(folder: Path, listing: Listing, workspace: Workspace) -> list[str]
 
 def unreadable(error: OSError) -> UsageError:
     message = f"{error.filename} cannot be read: {error.strerror}."
-    return UsageError("data", message, "Mend or remove it, and push again. The host's copy is as it was.")
+    return UsageError("data", message, "Fix or remove it, and push again. The host's copy is as it was.")

@@ -7,7 +7,6 @@ import functools
 import json
 import operator
 import platform
-import statistics
 import threading
 import time
 from collections.abc import Callable, Collection
@@ -23,7 +22,7 @@ POLL_S, FILES_EVERY = 0.1, 15
 
 
 def _mean(digits: int | None) -> Callable[[list[Any]], float]:
-    return lambda values: round(statistics.fmean(values), digits)
+    return lambda values: round(sum(values) / len(values), digits)
 
 
 # A row's columns, each with how its samples are merged once the file is large.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import os
 import shutil
 import subprocess
@@ -98,6 +99,7 @@ def _spawn(folder: RunFolder, carried_env: dict[str, str], program: bytes) -> su
     script = folder.path / "supervisor.py"
     # Another release may have put the run in place, and its supervisor cannot use this one's modules.
     flags = ["--compiled"] if script.read_bytes() == program else []
+    importlib.import_module("agent.worker.run.supervisor")  # Compiled once here, for all of this connection's runs.
     alive = folder.keep_alive()  # Handed over, so that the run is never seen dead in between.
     try:
         with open(folder.path / "supervisor.log", "ab") as log, tempfile.TemporaryFile(dir=folder.path) as code:
