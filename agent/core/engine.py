@@ -26,7 +26,7 @@ class Engine:
 
 
 def engine_name(named: str | None) -> str:
-    """The engine's address or context. Runs store it, to tell a changed engine from a lost run."""
+    """Return the engine's address or context. Runs store it, to tell a changed engine from a lost run."""
     name = _choose(named)[0]
     return "Docker" if name == "default" else name
 
@@ -51,7 +51,7 @@ def find_engine(named: str | None) -> Engine:
 
 
 def _choose(named: str | None) -> tuple[str, str, bool]:
-    """An address or a context's name, what chose it, and whether it is a context."""
+    """Return an address or a context's name, what chose it, and whether it is a context."""
     if named:
         return named, "`engine` in the profile", bool(re.fullmatch(r"[\w.+-]+", named))
     for variable in ("DOCKER_HOST", "DOCKER_CONTEXT"):
@@ -59,7 +59,7 @@ def _choose(named: str | None) -> tuple[str, str, bool]:
             return os.environ[variable], variable, variable == "DOCKER_CONTEXT"
     try:
         current = json.loads((_config_folder() / "config.json").read_bytes()).get("currentContext")
-    except (OSError, ValueError, AttributeError):  # The CLI warns, and goes on.
+    except (OSError, ValueError, AttributeError):  # The CLI only warns of this too.
         current = None
     return (str(current), "`docker context use`", True) if current else ("default", "the default context", True)
 

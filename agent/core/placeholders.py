@@ -22,7 +22,7 @@ Replace = Callable[[str, str], str]  # From a secret's name and value to what ta
 
 
 def withhold(options: Mapping[str, Any], into: dict[str, str] = held) -> dict[str, Any]:
-    """The `FIELDS` of `options`, with placeholders. The values go `into` a mapping."""
+    """Return the `FIELDS` of `options` with placeholders, and put the secrets `into` a mapping."""
     if not any(options.get(field) for field in FIELDS):
         return {}
     shell = {value.strip(): name for name, value in os.environ.items() if secrets.is_secret(name, value)}
@@ -43,7 +43,7 @@ def withhold(options: Mapping[str, Any], into: dict[str, str] = held) -> dict[st
 
 
 def without_secrets(words: list[str]) -> list[str]:
-    """A command line fit to show. Options that an earlier release stored may still hold secrets."""
+    """Return a command line that is safe to show. Options that an earlier release stored may still hold secrets."""
     return _Hider([], lambda *_: "***").words(words)
 
 
@@ -64,11 +64,8 @@ class _Hider:
         shown = []
         for previous, word in zip(["", *words], words, strict=False):
             name, equals, value = word.partition("=")
-            if (
-                re.fullmatch(r"--?[\w.-]+", previous)
-                and not word.startswith("--")
-                and secrets.is_secret(previous, word)
-            ):
+            follows_option = re.fullmatch(r"--?[\w.-]+", previous) and not word.startswith("--")
+            if follows_option and secrets.is_secret(previous, word):
                 shown.append(self.named(previous, word))
             elif equals and re.fullmatch(r"[+~]*[\w./@-]+", name) and not re.search(secrets.NEXT_ITEM, value):
                 shown.append(f"{name}={self.named(name, value)}")
@@ -100,19 +97,17 @@ def at_hand(names: Iterable[str], from_shell: bool = True) -> dict[str, str]:
 
 
 def require(names: list[str], by_model: bool) -> dict[str, str]:
-    """A model's code gets nothing from the shell, or it could ask for any variable."""
+    """Return the named secrets. A model's code gets none from the shell, or it could ask for any variable."""
     values = at_hand(names, from_shell=not by_model)
-    if lacking := " ".join(name for name in names if name not in values):
-        reads = "".join(f"read -s {name}; " for name in lacking.split())
-        hint = "Give the option again, with its value." if by_model else f"Run `{reads}export {lacking}` first."
-        raise UsageError(
-            "secret", f"The run needs the secret {lacking.replace(' ', ' and ')}, which is never stored.", hint
-        )
+    if missing := [name for name in names if name not in values]:
+        command = "".join(f"read -s {name}; " for name in missing) + f"export {' '.join(missing)}"
+        hint = "Give the option again, with its value." if by_model else f"Run `{command}` first."
+        raise UsageError("secret", f"The run needs the secret {' and '.join(missing)}, which is never stored.", hint)
     return values
 
 
 def restored(value: Any, values: Mapping[str, str]) -> Any:
-    """Any JSON value, with the secrets in place."""
+    """Return a JSON value with the secrets in place of their placeholders."""
     if isinstance(value, dict):
         return {key: restored(item, values) for key, item in value.items()}
     if isinstance(value, list):

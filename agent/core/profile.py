@@ -95,7 +95,7 @@ class Profile(Strict):
     @model_validator(mode="before")
     @classmethod
     def _fill_in(cls, values: dict[str, Any]) -> dict[str, Any]:
-        values = {key: _as_meant(key, value) for key, value in values.items()}
+        values = {key: _normalised(key, value) for key, value in values.items()}
         kind = values.get("kind", "ssh" if "address" in values else "docker" if "image" in values else "local")
         filled = {"kind": kind, "device": "auto" if kind == "local" else "cuda", **values}
         if kind == "docker":
@@ -127,14 +127,15 @@ class Profile(Strict):
             raise ValueError('`address`, `port` and `user` need kind = "ssh"')
         if self.kind == "docker" and (not self.image or self.slurm or not self.workdir.startswith("/")):
             raise ValueError('kind = "docker" needs an `image` and an absolute `workdir`, and takes no [slurm]')
-        for key in () if self.kind == "docker" else self.model_fields_set & _DOCKER_KEYS:
-            raise ValueError(f'`{key}` needs kind = "docker"' + (", or belongs under [slurm]" if self.slurm else ""))
+        if self.kind != "docker" and (keys := self.model_fields_set & _DOCKER_KEYS):
+            or_slurm = ", or belongs under [slurm]" if self.slurm else ""
+            raise ValueError(f'`{min(keys)}` needs kind = "docker"{or_slurm}')
         if self.on_idle and self.slurm:
             raise ValueError("`on_idle` has no meaning with [slurm], where a job gives back its node when it ends")
         if "idle_minutes" in self.model_fields_set and not self.on_idle:
             raise ValueError("`idle_minutes` needs an `on_idle` command")
-        for name in set(self.secret_env) & {*self.env, self.password_env}:
-            raise ValueError(f"{name} is in `secret_env`, so it cannot be in `env` or be the `password_env` too")
+        if names := [name for name in self.secret_env if name in self.env or name == self.password_env]:
+            raise ValueError(f"{names[0]} is in `secret_env`, so it cannot be in `env` or be the `password_env` too")
         return self
 
     @property
@@ -149,8 +150,8 @@ class Profile(Strict):
         return f"{self.user + '@' if self.user else ''}{address}{f':{self.port}' if self.port else ''}"
 
 
-def _as_meant(key: str, value: Any) -> Any:
-    """A value as it was pasted, or typed on a Chinese keyboard. What cannot be meant is refused."""
+def _normalised(key: str, value: Any) -> Any:
+    """Clean up a value that was pasted, or typed on a Chinese keyboard. Raise an error for an impossible one."""
     if isinstance(value, bool) and key not in ("agent_code", "disk_outlives_stop"):
         raise ValueError(f"`{key}` cannot be true or false")
     items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else [value]
@@ -164,12 +165,14 @@ def _as_meant(key: str, value: Any) -> Any:
     if isinstance(value, str) and key in _WORD_KEYS:
         return unicodedata.normalize("NFKC", value).replace("。", ".").replace("\u200b", "").strip()
     if isinstance(value, list) and key in _PATH_KEYS:
-        return [_as_meant(key, item) for item in value]
-    return re.sub(r"^[~～]/", "~/", value.strip()) if isinstance(value, str) and key in _PATH_KEYS else value
+        return [_normalised(key, item) for item in value]
+    if isinstance(value, str) and key in _PATH_KEYS:
+        return re.sub(r"^[~～]/", "~/", value.strip())
+    return value
 
 
 def split_destination(text: str) -> dict[str, Any]:
-    """The `address`, and the `user` and `port` if given, of `[ssh://][user@]host[:port]`."""
+    """Return the `address`, and the `user` and `port` if given, of `[ssh://][user@]host[:port]`."""
     user, _, host = text.strip().rpartition("@")
     if host.count(":") > 1 and re.fullmatch(r"[0-9A-Fa-f:.]+", host):  # A bare IPv6 address.
         text = f"{user}@[{host}]".lstrip("@")
@@ -198,13 +201,13 @@ def host_names(workspace: Workspace) -> list[str]:
 
 def profile_path(workspace: Workspace, name: str) -> Path:
     if not re.fullmatch(r"\w[\w.-]{0,63}", name):
-        hint = "A name is up to 64 letters, digits, dots, dashes or underscores: host add a16 'ssh root@box'"
+        hint = "A name is up to 64 letters, digits, dots, dashes or underscores: host add a16 'ssh root@ADDRESS'"
         raise UsageError("unknown_host", "That is not a host's name.", hint)
     return workspace.hosts / f"{name}.toml"
 
 
 def load_profile(workspace: Workspace, name: str | None) -> Profile:
-    """The named host, or the default one."""
+    """Load the named host, or the default one."""
     name = name or load_settings(workspace).host
     path = profile_path(workspace, name)
     if path.is_file():
@@ -232,12 +235,12 @@ def parse_profile(name: str, values: dict[str, Any]) -> Profile:
 
 
 def describe_hosts(workspace: Workspace) -> list[dict[str, Any]]:
-    """What `host list` prints. A profile that cannot be read is listed with its `error`."""
+    """Return what `host list` prints. A profile that cannot be read is listed with its `error`."""
+    shown = {"kind", "address", "port", "user", "device", "constraints", "image", "slurm"}
+    shown |= {key for key in Profile.model_fields if key.startswith("agent_")}
     default, entries = load_settings(workspace).host, []
     for name in host_names(workspace):
         try:
-            shown = {"kind", "address", "port", "user", "device", "constraints", "image", "slurm"}
-            shown |= {key for key in Profile.model_fields if key.startswith("agent_")}
             profile = load_profile(workspace, name)
             facts = profile.model_dump(include=shown) | {"endpoint": profile.endpoint}
         except UsageError as error:
@@ -276,7 +279,7 @@ def declared_secrets(workspace: Workspace) -> DeclaredSecrets:
         if isinstance(env := values.get("env"), dict):
             found.env_tables.append({name: str(value) for name, value in env.items()})
         with suppress(ValueError):
-            found.file_names.append(str(_as_meant("key", values.get("key", ""))))
+            found.file_names.append(str(_normalised("key", values.get("key", ""))))
         with suppress(ValueError):
             found.file_names.extend(shlex.split(command))
     return found

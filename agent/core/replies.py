@@ -35,7 +35,7 @@ LARGEST = 1e100  # Sums, products and plots of such numbers are still finite.
 
 
 def well_formed(value: Any, most_items: int | None = MAX_ITEMS, depth: int = MAX_DEPTH) -> Any:
-    """A JSON value that can be stored, printed and computed with.
+    """Return a JSON value that can be stored, printed and computed with.
 
     Long texts and lists are cut short, lone surrogates replaced, and NaN, huge numbers and deep nests made None.
     """

@@ -8,7 +8,7 @@ from typing import Any
 
 from agent.core.errors import UsageError
 
-# The directives that speak of each key of [slurm]. sbatch would refuse most pairs from one row.
+# The directives that correspond to each key of [slurm]. sbatch would refuse most pairs from one row.
 FAMILIES = {
     "partition": {"partition"},
     "account": {"account"},
@@ -50,7 +50,7 @@ def name_of(directive: str) -> str:
 
 
 def read_directives(source: bytes, file: str) -> list[str]:
-    """Each as `--name=value`, from the comments before the first command, which is where sbatch stops too."""
+    """Return each directive as `--name=value`. Like sbatch, read only the comments before the first command."""
     found: list[str] = []
     for number, line in enumerate(source.decode(errors="replace").split("\n"), 1):
         if line.strip() and not line.lstrip().startswith("#"):
@@ -61,8 +61,8 @@ def read_directives(source: bytes, file: str) -> list[str]:
             except ValueError as error:
                 message = f"{file}, line {number}: the directive cannot be read ({error})."
                 raise UsageError("script", message, "Write it like: #SBATCH --time=01:00:00") from error
-    for name in _REFUSED.intersection(map(name_of, found)):
-        message = f"{file}: --{name} would keep the job from being followed as one run."
+    if refused := _REFUSED.intersection(map(name_of, found)):
+        message = f"{file}: --{min(refused)} would keep the job from being followed as one run."
         raise UsageError("script", message, "Remove it. For an array, start one run for each index, with --env.")
     return [directive for directive in found if name_of(directive) not in _OURS]
 
@@ -76,7 +76,8 @@ def _flags(words: list[str]) -> list[str]:
             flags.append(f"--{longer[0] if len(longer) == 1 else name}{equals}{value}")
         elif re.match(r"-[A-Za-z]", word):
             long = _SHORT.get(word[1])
-            flags.append(word if long is None else f"--{long}{'=' * bool(word[2:])}{word[2:]}")
+            value = f"={word[2:]}" if word[2:] else ""
+            flags.append(word if long is None else f"--{long}{value}")
         elif flags and flags[-1].startswith("--") and "=" not in flags[-1]:
             flags[-1] += f"={word}"
         elif flags and len(flags[-1]) == 2:
@@ -87,7 +88,7 @@ def _flags(words: list[str]) -> list[str]:
 
 
 def covered(directives: list[str]) -> set[str]:
-    """The keys of [slurm] that the directives decide."""
+    """Return the keys of [slurm] that the directives decide."""
     names = set(map(name_of, directives))
     return {key for key, family in FAMILIES.items() if names & family}
 
@@ -98,7 +99,7 @@ def without(directives: list[str], keys: Collection[str]) -> list[str]:
 
 
 def as_request(directives: list[str]) -> dict[str, Any]:
-    """What they ask for, as keys of [slurm]: for the run's record, and for a model's caps."""
+    """Return what the directives ask for as keys of [slurm], for the run's record and for a model's caps."""
     values = {name_of(directive): directive.partition("=")[2] for directive in directives}
 
     def count(text: str) -> int:
@@ -106,7 +107,8 @@ def as_request(directives: list[str]) -> dict[str, Any]:
         return int(numbers[0]) if numbers else 1
 
     request: dict[str, Any] = dict.fromkeys(covered(directives) - {"nodes", "gpus"})
-    request |= {"partition": values["partition"]} if "partition" in values else {}
+    if "partition" in values:
+        request["partition"] = values["partition"]
     if cluster := values.get("clusters") or values.get("cluster"):
         request["cluster"] = cluster
     nodes = request["nodes"] = max(count(values.get("nodes", "")), 1)
@@ -122,6 +124,6 @@ def as_request(directives: list[str]) -> dict[str, Any]:
 
 
 def as_line(directive: str) -> str:
-    """As it is written after #SBATCH."""
+    """Quote a directive as it is written after #SBATCH."""
     name, value = re.split(r"(?<=^-\w)|(?<==)|$", directive, maxsplit=1)
     return name + (json.dumps(value, ensure_ascii=False) if re.search(r"""[\s"'\\#]""", value) else value)

@@ -61,6 +61,7 @@ def hidden_from_a_model(workspace: Workspace) -> str:
 
 
 def forwarded(profile: Profile, names: list[str]) -> dict[str, str]:
+    """Return the values of the secrets that go to a run, or raise an error for one that cannot be used."""
     values, where = {name: os.environ.get(name, "") for name in names}, f"hosts/{profile.name}.toml"
     for name, value in values.items():
         if not value:
@@ -73,7 +74,7 @@ def forwarded(profile: Profile, names: list[str]) -> dict[str, str]:
 
 
 def refuse_in_clear(options: dict[str, Any], declared: dict[str, str]) -> None:
-    """A declared secret may have no name or shape that earns it a placeholder. It would also override an --env."""
+    """Raise an error if the options hold a declared secret, which may not look like one and so get no placeholder."""
     for name, value in declared.items():
         if name in options["env"] or masked(options, [value]) != masked(options, []):
             hint = f"The run has it as a variable: read that, or write '${name}' in single quotes in --command."
@@ -81,7 +82,7 @@ def refuse_in_clear(options: dict[str, Any], declared: dict[str, str]) -> None:
 
 
 def refuse_passwords(options: dict[str, Any], workspace: Workspace) -> None:
-    """After the login, so that a password from a command is known too. One like `root` may be meant as a word."""
+    """Raise an error if the options hold a host's password. A short one, like `root`, may be meant as a word."""
     passwords = [word for word in printed_passwords(workspace) if len(word) >= secrets.DISTINCT]
     if masked(options, passwords) != masked(options, []):
         message = "The run's options hold a host's password, and would be stored."
@@ -89,7 +90,7 @@ def refuse_passwords(options: dict[str, Any], workspace: Workspace) -> None:
 
 
 def masked(value: Any, known: list[str], typed: bool = False) -> Any:
-    """Any JSON value, with the known secrets in its texts hidden, and whatever else looks like one.
+    """Return a JSON value with the known secrets in its texts hidden, and whatever else looks like one.
 
     `typed` hides more, at the risk of garbling prose: it is for shell scripts, and for text that goes to strangers.
     """

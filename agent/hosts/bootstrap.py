@@ -8,6 +8,8 @@ import sys
 
 from agent.core.errors import HostError, LinkLost
 from agent.core.profile import Profile
+from agent.core.replies import Status, Survey
+from agent.core.run import Run
 from agent.hosts.conda import DEFINE_CONDA
 from agent.hosts.program import worker_program
 from agent.hosts.slurm import DEFINE_MODULE, quoted_path
@@ -24,10 +26,12 @@ sys.path[:] = [entry for entry in sys.path if entry]
 import os, zlib
 os.write(4, ("\\n{nonce} python %d.%d\\n" % sys.version_info[:2]).encode())
 import hashlib, json, pathlib, platform, shutil, subprocess, tempfile, typing
-PROGRAM = b""
-while len(PROGRAM) < {size}:
-    PROGRAM += os.read(3, {size} - len(PROGRAM)) or sys.exit()
-PROGRAM = zlib.decompress(PROGRAM)
+def read(size):
+    data = b""
+    while len(data) < size:
+        data += os.read(3, size - len(data)) or sys.exit()
+    return data
+PROGRAM = zlib.decompress(read(int.from_bytes(read(4), "big")))
 exec(compile(PROGRAM, "<worker>", "exec"))
 """
 # The channel moves to descriptors 3 and 4, out of reach of whatever `setup` reads or prints. Options from
@@ -43,12 +47,8 @@ exec {python} -S -c {stub}
 """
 
 
-def python_of(profile: Profile) -> str:
-    return profile.python or (sys.executable if profile.kind == "local" else "python3")
-
-
 def definitions_for(script: str) -> str:
-    """Defines the shell functions that a script calls, which only a login shell has."""
+    """Return definitions of the shell functions that a script calls and that only a login shell has."""
     conda = DEFINE_CONDA if re.search(r"\bconda\s+(de)?activate\b", script) else ""
     module = DEFINE_MODULE if re.search(r"\bmodule\s+\w", script) else ""
     return "\n".join(filter(None, [conda, module]))
@@ -60,48 +60,60 @@ def setup_of(profile: Profile) -> str:
 
 def worker_python(profile: Profile) -> str:
     # With an Apptainer image, `python` names the one inside it.
-    return "python3" if profile.slurm and profile.slurm.image else python_of(profile)
+    if profile.slurm and profile.slurm.image:
+        return "python3"
+    return profile.python or (sys.executable if profile.kind == "local" else "python3")
 
 
 def _script(profile: Profile, nonce: str) -> str:
     # A login node may need the modules for its Python, and may lack those that only compute nodes have.
-    names = profile.slurm.modules if profile.slurm else []
-    modules = (
-        f"{DEFINE_MODULE}\nfor name in {shlex.join(names)}; do module load $name; done 2>/dev/null" if names else ""
-    )
+    modules = ""
+    if profile.slurm and (names := shlex.join(profile.slurm.modules)):
+        modules = f"{DEFINE_MODULE}\nfor name in {names}; do module load $name; done 2>/dev/null"
     return _SCRIPT.format(
         nonce=nonce,
         modules=modules,
         setup=shlex.quote(setup_of(profile)),
         python=quoted_path(worker_python(profile)),
-        stub=shlex.quote(_STUB.format(nonce=nonce, size=len(worker_program()))),
+        stub=shlex.quote(_STUB.format(nonce=nonce)),
     )
 
 
 async def start_worker(transport: Transport, profile: Profile) -> Pipe:
-    """A pipe on which the worker is ready for frames."""
+    """Start the worker, and return a pipe on which it is ready for frames."""
     nonce = os.urandom(8).hex()
     pipe = await transport.start(_script(profile, nonce))
     try:
-        await _greet(pipe, profile, nonce)
+        _prepare_for_a_run()
+        program = await asyncio.to_thread(worker_program)
+        await _await_python(pipe, profile, nonce)
     except BaseException:
         await pipe.close()
         raise
-    # Only now: a start-up file that reads its input would have eaten the program.
-    pipe.write(worker_program())
+    # Any sooner, a start-up file that reads its input could have consumed the program.
+    pipe.write(len(program).to_bytes(4) + program)
     return pipe
 
 
-async def _greet(pipe: Pipe, profile: Profile, nonce: str) -> None:
-    heard, silent = b"", False
+def _prepare_for_a_run() -> None:
+    """Do the client's one-time set-up while the host starts Python, instead of between later round trips."""
+    import filelock  # noqa: F401
+
+    for model in (Survey, Status, Run):
+        model.model_rebuild()
+
+
+async def _await_python(pipe: Pipe, profile: Profile, nonce: str) -> None:
+    """Wait until the script reports a usable Python, or raise an error that says how far it got."""
+    output, silent = b"", False
     stages: list[bytes] = []
     try:
         async with asyncio.timeout(TIMEOUT_S):
-            while len(stages) < 2 and len(heard) < MAX_NOISE_BYTES and (data := await pipe.read()):
-                heard += data
-                stages = re.findall(rb"\n%s ([ -~]+)\n" % nonce.encode(), heard)
+            while len(stages) < 2 and len(output) < MAX_NOISE_BYTES and (data := await pipe.read()):
+                output += data
+                stages = re.findall(rb"\n%s ([ -~]+)\n" % nonce.encode(), output)
     except TimeoutError:
-        silent, pipe.went_silent = True, not heard
+        silent, pipe.went_silent = True, not output
     stage = stages[-1].decode() if stages else ""
     host, where = f"Host {profile.name}", f"hosts/{profile.name}.toml"
     find = f"Set `setup` or `python` in {where}; `gpu-experiment host add` lists the conda environments."
@@ -110,7 +122,7 @@ async def _greet(pipe: Pipe, profile: Profile, nonce: str) -> None:
             raise HostError("python", f"{host} has Python {version[1]}.{version[2]}, but 3.9 or newer is needed.", find)
         return
     # Once our script runs, all that is printed goes to standard error.
-    said = await pipe.stderr_tail(b"" if stage else heard)
+    said = await pipe.stderr_tail(b"" if stage else output)
     if not stage:
         refuse_terminal_only(said, profile.name)
     if stage == "no-python":

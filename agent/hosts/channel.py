@@ -41,7 +41,7 @@ class Channel:
         return reply
 
     async def call(self, operation: str, body: bytes = b"", **arguments: Any) -> Any:
-        """A request that should be brief. Heartbeats prove the link, but not the host's disks."""
+        """Make a request that should be brief. It has a time limit, since heartbeats do not reveal a stuck disk."""
         try:
             async with asyncio.timeout(CALL_TIMEOUT_S):
                 return await self.send(operation, body, **arguments)

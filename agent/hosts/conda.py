@@ -1,4 +1,4 @@
-"""Finding conda on a host where only an interactive shell knows of it."""
+"""Finds conda on a host where only an interactive shell knows of it."""
 
 import re
 import shlex
@@ -48,7 +48,7 @@ class Environment:
 
 
 async def environments_with_torch(transport: Transport) -> list[Environment]:
-    """The newest torch first. Nothing is imported, so the host needs no Python on its PATH."""
+    """List the environments, newest torch first. This needs no Python on the host's PATH."""
     lines = [line.split("\t") for line in (await output_of(transport, _LIST)).splitlines()]
     roots = [line[1] for line in lines if line[0] == "conda-root" and len(line) == 2]
     found: dict[str, Environment] = {}

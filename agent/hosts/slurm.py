@@ -26,7 +26,7 @@ while caught=; wait $! && code=0 || code=$?; [ -n "$caught" ]; do :; done
 
 
 def resolve(request: Slurm, cluster: Cluster, host: str, own: list[str] | None = None) -> Slurm:
-    """The request in the site's own words, or the reason that it cannot be met. `own` is as for `job`."""
+    """Return the request with the site's own names, or raise an error if it cannot be met. `own` is as for `job`."""
     for name in (request.partition or "").split(","):
         if name and name not in cluster.partitions:
             hint = f"{suggest(name, cluster.partitions)}Its partitions: {', '.join(cluster.partitions)}."
@@ -35,7 +35,9 @@ def resolve(request: Slurm, cluster: Cluster, host: str, own: list[str] | None =
     if own is not None and "gpus" in sbatch.covered(own):
         return request
     # A job script may start any number of tasks, so it gets the site's default for their CPUs.
-    cpus = request.cpus or (CPUS_PER_GPU * request.gpus or 1 if own is None else None)
+    cpus = request.cpus
+    if cpus is None and own is None:
+        cpus = max(CPUS_PER_GPU * request.gpus, 1)
     gres = cluster.gres if request.gres is None else request.gres
     changes: dict[str, object] = {"cpus": cpus, "gpu_type": None, "gres": gres}
     if request.gpus and request.gpu_type and not gres:
@@ -68,11 +70,9 @@ def _gpu_type(wanted: str | None, types: list[str], host: str) -> str:
     )
     if len(matches) == 1:
         return matches[0]
-    problem = (
-        "needs a GPU type"
-        if wanted is None
-        else f"has {'several GPU types like' if matches else 'no GPU type'} {wanted!r}"
-    )
+    problem = f"has several GPU types like {wanted!r}" if matches else f"has no GPU type {wanted!r}"
+    if wanted is None:
+        problem = "needs a GPU type"
     listing = ", ".join(filter(None, types)) or "none; leave the type out"
     raise UsageError("gpu_type", f"Host {host} {problem}.", f"Set --gpu-type or `gpu_type` to one of: {listing}.")
 
@@ -80,7 +80,7 @@ def _gpu_type(wanted: str | None, types: list[str], host: str) -> str:
 def job(
     request: Slurm, run_id: str, workdir: str, setup: str, python: str, loaded: list[str], own: list[str] | None
 ) -> JobOrder:
-    """What the worker submits. `setup` and `python` are bash; `loaded` are the modules that it inherits.
+    """Build the job that the worker submits. `setup` and `python` are bash; `loaded` are the modules that it inherits.
 
     `own` are the directives of a user's job script, which starts its own steps and so must not be inside one.
     """
@@ -89,8 +89,37 @@ def job(
     if pull:
         image = f"{workdir}/images/{hashlib.sha256(pull.encode()).hexdigest()[:16]}.sif"
     without_gres = bool(request.gpus) and request.gres is False and "gpus" not in sbatch.covered(own or [])
+    flags = _flags(request, run_id, without_gres, own)
+
+    supervisor = [python, "-S", shlex.quote(f"{folder}/{OWN}/supervisor.py"), shlex.quote(folder)]
+    if image:
+        gpu_flag = ["--rocm" if "rocm" in str(request.image).lower() else "--nv"] if request.gpus else []
+        supervisor[:0] = ["apptainer", "exec", *gpu_flag, "--bind", shlex.quote(workdir), quoted_path(image)]
+    lines = [
+        "#!/bin/bash",
+        *(f"#SBATCH {flag}" for flag in (*flags, *request.extra, *map(sbatch.as_line, own or []))),
+        "",
+        "echo 'gpu-experiment: attempt'",
+        'fail() { echo "gpu-experiment: $1 failed"; exit 1; }',
+    ]
+    if own is None:
+        lines += _traps(request.extra, f"{folder}/{OWN}/{SIGNALS}")
+        lines += _environment(request, setup, loaded)
+        # srun has not inherited the CPU count since Slurm 22.05.
+        srun = f"srun --cpus-per-task={request.cpus} --export=ALL --kill-on-bad-exit=1"
+        lines += [f"{srun} {' '.join(supervisor)} &", _AWAIT_STEP, "echo 'gpu-experiment: done'"]
+    else:
+        lines += [*_environment(request, setup, loaded), f"exec {' '.join(supervisor)}"]
+    script = "\n".join([*lines, ""])
+    return JobOrder(
+        script=script, flags=flags, cluster=request.cluster, without_gres=without_gres, pull=pull, image=image, own=own
+    )
+
+
+def _flags(request: Slurm, run_id: str, without_gres: bool, own: list[str] | None) -> list[str]:
+    """Return our options for sbatch, less those that the user's job script sets."""
     gres = ":".join(filter(None, ["gpu", request.gpu_type, str(request.gpus)]))
-    directives = {
+    values = {
         "job-name": run_id,
         "clusters": request.cluster,
         "partition": request.partition,
@@ -99,64 +128,45 @@ def job(
         "nodes": request.nodes,
         "ntasks-per-node": 1,
         "cpus-per-task": request.cpus,
-        "gres": request.gpus and not without_gres and gres,
+        "gres": gres if request.gpus and not without_gres else None,
         "mem": request.memory,
         "time": request.time,
-        "output": "slurm.log",
-        "open-mode": "append",
     }
+    left_out: set[str] = set()
     if own is not None:
-        theirs = {"ntasks-per-node", *(name for key in sbatch.covered(own) for name in sbatch.FAMILIES[key])}
-        theirs |= {"nodes"} if request.nodes == 1 else set()
-        directives = {name: value for name, value in directives.items() if name not in theirs}
-    flags = [f"--{name}={value}" for name, value in directives.items() if value]
-    # Nothing else would keep other jobs off its GPUs.
+        left_out = {"ntasks-per-node", *(name for key in sbatch.covered(own) for name in sbatch.FAMILIES[key])}
+        if request.nodes == 1:
+            left_out.add("nodes")
+    flags = [f"--{name}={value}" for name, value in values.items() if value and name not in left_out]
+    # Without GRES, nothing else would keep other jobs off its GPUs.
     if without_gres and own is None and not any(re.match(_SHARING, flag) for flag in request.extra):
-        flags.insert(-2, "--exclusive")
-    lines = [
-        "#!/bin/bash",
-        *(f"#SBATCH {flag}" for flag in flags + request.extra + list(map(sbatch.as_line, own or []))),
-        "",
-        "echo 'gpu-experiment: attempt'",
-    ]
-    lines += ['fail() { echo "gpu-experiment: $1 failed"; exit 1; }']
-    if own is None:
-        lines += _traps(request.extra, f"{folder}/{OWN}/{SIGNALS}")
-    if unwanted := [name for name in reversed(loaded) if name not in request.modules]:
-        lines += [DEFINE_MODULE, f"module unload {shlex.join(unwanted)}"]
+        flags.append("--exclusive")
+    return [*flags, "--output=slurm.log", "--open-mode=append"]
+
+
+def _environment(request: Slurm, setup: str, loaded: list[str]) -> list[str]:
+    """Return the lines that load the job's modules and run its set-up."""
+    unwanted = [name for name in reversed(loaded) if name not in request.modules]
+    lines = [DEFINE_MODULE] if unwanted or request.modules else []
+    if unwanted:
+        lines.append(f"module unload {shlex.join(unwanted)}")
     if request.modules:
-        lines += [DEFINE_MODULE] * (not unwanted) + [f"module load {shlex.join(request.modules)} || fail 'module load'"]
+        lines.append(f"module load {shlex.join(request.modules)} || fail 'module load'")
     if setup.strip():
-        lines += [f"{{\n{setup.strip()}\n}} || fail setup"]
-    if request.cluster:  # Or srun would look for this job in the cluster that `setup` names.
-        lines += ["unset SLURM_CLUSTERS"]
-    # srun has not inherited the CPU count since Slurm 22.05.
-    words = ["srun", f"--cpus-per-task={request.cpus}", "--export=ALL", "--kill-on-bad-exit=1"]
-    words = words if own is None else ["exec"]
-    if image:
-        gpu_flag = ["--rocm" if "rocm" in str(request.image).lower() else "--nv"] if request.gpus else []
-        words += ["apptainer", "exec", *gpu_flag, "--bind", shlex.quote(workdir), quoted_path(image)]
-    words += [python, "-S", shlex.quote(f"{folder}/{OWN}/supervisor.py"), shlex.quote(folder)]
-    lines += [f"{' '.join(words)} &", _AWAIT_STEP, "echo 'gpu-experiment: done'"] if own is None else [" ".join(words)]
-    return {
-        "script": "\n".join([*lines, ""]),
-        "cluster": request.cluster,
-        "without_gres": without_gres,
-        "flags": flags,
-        "pull": pull,
-        "image": image,
-        "own": own,
-    }
+        lines.append(f"{{\n{setup.strip()}\n}} || fail setup")
+    if request.cluster:  # Otherwise srun would look for this job in the cluster that `setup` names.
+        lines.append("unset SLURM_CLUSTERS")
+    return lines
 
 
 def _traps(extra: list[str], path: str) -> list[str]:
-    """`--signal=B:` signals the batch shell alone, which leaves word for the supervisors."""
+    """Return traps that write signals to a file for the supervisors, since `--signal=B:` reaches only this shell."""
     asked = re.findall(r"--SIGNAL[= ]+R?BR?:(?:SIG)?(\w+)", " ".join(extra).upper())
-    # The file is there from the start, since NFS may go on telling other nodes that a new one is absent.
+    # The file is there from the start, since NFS may keep telling other nodes that a new one is absent.
     lines = [f'pass_on() {{ caught=1; echo "$1" >>{shlex.quote(path)}; }}', f"touch {shlex.quote(path)}"]
     return lines + [f"trap 'pass_on {name}' {name}" for name in sorted({"USR1", "USR2", *asked})]
 
 
 def quoted_path(path: str) -> str:
-    """For bash, with a leading ~ left to expand."""
+    """Quote a path for bash, leaving a leading ~ to be expanded."""
     return f"~/{shlex.quote(path[2:])}" if path.startswith("~/") else shlex.quote(path)

@@ -6,6 +6,7 @@ import re
 import shlex
 from itertools import groupby, pairwise
 from pathlib import Path
+from typing import NamedTuple
 
 from agent.core.catalog import SUFFIXES, Script, shebang
 from agent.core.placeholders import PLACEHOLDER, names_in
@@ -29,7 +30,7 @@ _set_up || {{ echo "gpu-experiment: --setup failed" >&2; exit 1; }}
 cd "$_folder"
 export PYTHONPATH=$_kit${{PYTHONPATH:+:$PYTHONPATH}}
 """
-# Built inside the run, so that the compiler's words are in its log and it sees the GPU that it builds for.
+# Built inside the run, so that the compiler's messages are in its log and it sees the GPU that it builds for.
 _BUILD = """\
 PATH=$PATH:${{CUDA_HOME:-/usr/local/cuda}}/bin
 _arch=; case $NVCCFLAGS in *-arch*|*-gencode*) ;; *) nvcc --help 2>&1 | grep -q "'native'" && _arch=-arch=native;; esac
@@ -39,7 +40,7 @@ exec "../{own}/kit/program$RANK" "$@"
 
 
 def of_command(command: str, folder: Path) -> Script:
-    """A command, as a script in the folder that goes with it."""
+    """Turn a command into a script in the folder that is sent with it."""
     steps = _steps(PLACEHOLDER.sub("", command))
     # a/main.py and b/main.py are two experiments.
     place = Path(*(step[1] for step in steps if step[0] == "cd" and step[1:]))
@@ -52,7 +53,7 @@ def of_command(command: str, folder: Path) -> Script:
 
 
 def words_of(command: str) -> list[str]:
-    """Only for finding names in it: bash alone decides what it means."""
+    """Split a command, only to find names in it. Bash alone decides what it means."""
     reader = shlex.shlex(command, posix=True, punctuation_chars=True)
     reader.whitespace_split = True
     try:
@@ -62,7 +63,7 @@ def words_of(command: str) -> list[str]:
 
 
 def _steps(command: str) -> list[list[str]]:
-    """Each simple command's words, less assignments and punctuation."""
+    """Return each simple command's words, less assignments and punctuation."""
     words = words_of(command.replace("\\\n", " ").replace("\n", "\n;"))
     parts = groupby(words, key=lambda word: not word.strip(";&|()"))
     steps = ([word for word in part if "=" not in word and re.search(r"\w|^\.$", word)] for _, part in parts)
@@ -70,7 +71,7 @@ def _steps(command: str) -> list[list[str]]:
 
 
 def _programs(steps: list[list[str]]) -> list[Path]:
-    """What a person would call a command by: the scripts that it runs, else the module, else its first program."""
+    """Return what to name a command after: the scripts that it runs, else its module, else its first program."""
     words = [word for step in steps for word in step]
     # A later one in the same step is an argument, such as a configuration.
     firsts = (next((Path(word) for word in step if Path(word).suffix in SUFFIXES), None) for step in steps)
@@ -82,27 +83,45 @@ def _programs(steps: list[list[str]]) -> list[Path]:
 
 
 def command_line(run: Run, source: bytes) -> tuple[bool, list[str]]:
-    """The words, and whether the host's Python goes before them."""
-    script, kind, functions = run.source.script, run.source.kind, ""
-    if kind == "python":
-        words = [*capture_words(run), f"./{script}" if script.startswith("-") else script, *_arguments(run)]
-        if not (run.setup or run.profile in ("nsys", "ncu")):
-            return True, words
-        start = 'exec "$GPU_EXPERIMENT_PYTHON" "$@"'
-    elif kind == "cuda":
-        named = [name for name in _CUDA_LIBRARIES if re.search(rb"#\s*include\s*[<\"]%b[._]" % name.encode(), source)]
-        libraries = " ".join(f"-l{name}" for name in named)
-        words, start = run.arguments, _BUILD.format(source=shlex.quote(f"./{script}"), libraries=libraries, own=OWN)
-    else:
-        shell = shebang(source) or ["bash"]
-        # Scripts written for a login shell count on `module` and `conda`, which a child shell does not inherit.
-        functions = definitions_for(source.decode(errors="replace")) if is_bash(source) else ""
-        functions += functions and "\nexport -f $(compgen -A function)\n"
-        words, start = [*shell, f"./{script}", *run.arguments], 'exec "$@"'
-        if names_in(run.source.command):
-            words = ["bash", "-c", f'eval "unset {COMMAND_VARIABLE}; ${COMMAND_VARIABLE}"', f"./{script}"]
+    """Return whether the host's Python goes before the words, and the words."""
+    if run.source.kind == "python" and not (run.setup or run.profile in ("nsys", "ncu")):
+        return True, _python(run, source).words
+    launch = _LAUNCHERS.get(run.source.kind, _shell)(run, source)
     setup = f"{definitions_for(run.setup)}\n{_SETUP.format(setup=shlex.quote(run.setup))}" if run.setup else ""
-    return False, ["bash", "-c", setup + functions + under_nsight(run, start), "gpu-experiment", *words]
+    script = setup + launch.functions + under_nsight(run, launch.start)
+    return False, ["bash", "-c", script, "gpu-experiment", *launch.words]
+
+
+class _Launch(NamedTuple):
+    start: str  # Bash that ends by becoming the program. It gets `words` as its arguments.
+    words: list[str]
+    functions: str = ""  # Bash that comes before it.
+
+
+def _python(run: Run, source: bytes) -> _Launch:
+    script = f"./{run.source.script}" if run.source.script.startswith("-") else run.source.script
+    return _Launch('exec "$GPU_EXPERIMENT_PYTHON" "$@"', [*capture_words(run), script, *_arguments(run)])
+
+
+def _cuda(run: Run, source: bytes) -> _Launch:
+    included = [name for name in _CUDA_LIBRARIES if re.search(rb"#\s*include\s*[<\"]%b[._]" % name.encode(), source)]
+    libraries = " ".join(f"-l{name}" for name in included)
+    build = _BUILD.format(source=shlex.quote(f"./{run.source.script}"), libraries=libraries, own=OWN)
+    return _Launch(build, run.arguments)
+
+
+def _shell(run: Run, source: bytes) -> _Launch:
+    script, functions = f"./{run.source.script}", ""
+    words = [*(shebang(source) or ["bash"]), script, *run.arguments]
+    if names_in(run.source.command):
+        words = ["bash", "-c", f'eval "unset {COMMAND_VARIABLE}; ${COMMAND_VARIABLE}"', script]
+    # Scripts written for a login shell count on `module` and `conda`, which a child shell does not inherit.
+    if is_bash(source) and (definitions := definitions_for(source.decode(errors="replace"))):
+        functions = f"{definitions}\nexport -f $(compgen -A function)\n"
+    return _Launch('exec "$@"', words, functions)
+
+
+_LAUNCHERS = {"python": _python, "cuda": _cuda}  # By a script's kind. Every other kind is run by a shell.
 
 
 def is_bash(source: bytes) -> bool:

@@ -57,7 +57,7 @@ class RunHandle:
                     raise UsageError(error.kind, error.message, error.hint) from error
                 raise
             sent = f"{pushed.sent_files} sent ({quantity(pushed.sent_bytes, 'bytes')})"
-            self._progress.step("push", f"{pushed.files} files, {sent if pushed.sent_files else 'all there already'}")
+            self._progress.step("push", f"{_files(pushed.files)}, {sent if pushed.sent_files else 'all there already'}")
             self.run = await uninterrupted(
                 self.context.store.update, self.run.id, partial(note_progress, status=status)
             )
@@ -211,7 +211,7 @@ class RunHandle:
         took = "" if self.run.wall_s is None else f" after {quantity(round(self.run.wall_s, 2), 's')}"
         count = sum(1 for _ in list_files(self._folder / "files"))
         self._progress.step("run", f"{self.run.state}{took}")
-        self._progress.step("fetch", f"log and {count} files in {self.run.dir}")
+        self._progress.step("fetch", f"log and {_files(count)} in {self.run.dir}")
 
     def _require_same_host(self) -> None:
         if (endpoint := self._profile.endpoint) != self.run.placement.endpoint:
@@ -224,3 +224,7 @@ class RunHandle:
                 run.state, run.reason = state, reason
 
         await self.update(end)
+
+
+def _files(count: int) -> str:
+    return "1 file" if count == 1 else f"{count} files"

@@ -4,12 +4,9 @@ import json
 import os
 import subprocess
 import threading
-from types import SimpleNamespace
 
 import pytest
 
-from agent.core.profile import parse_profile
-from agent.hosts.transports.docker.containers import explain, gpu_requests, settings_for
 from support import eventually
 from support.registry import make_server
 from support.servers import base_rootfs
@@ -30,11 +27,13 @@ def test_a_container_has_shared_memory_an_init_and_read_only_data(user, containe
 
     run = user.json("run", "look.py", "--host", "container", status=1)
 
-    assert user.read(f"{run['dir']}/log.txt").startswith("8 True data\n") and "Read-only" in run["reason"]
+    assert user.read(f"{run['dir']}/log.txt").startswith("8 True data\n")
+    assert "Read-only" in run["reason"]
     assert container.docker("inspect", "--format={{.Id}}", container.image) in user.read(run["note"])
     # Files come through the channel, so they are the user's own, whoever the container runs as.
     mounts = container.docker("inspect", "--format={{json .Mounts}}", container.docker("ps", "--latest", "--quiet"))
-    assert str(user.root) + "/" not in mounts and (user.root / run["dir"] / "files/result.txt").is_file()
+    assert str(user.root) + "/" not in mounts
+    assert (user.root / run["dir"] / "files/result.txt").is_file()
 
 
 @pytest.mark.slow
@@ -78,59 +77,6 @@ def test_each_way_in_which_docker_fails_has_its_own_message(user, container):
     assert "usermod" in error()["hint"]
 
 
-@pytest.mark.parametrize(
-    ("keys", "expected"),
-    [({}, {"Count": -1, "DeviceIDs": []}), ({"gpus": [0, 2]}, {"Count": 0, "DeviceIDs": ["0", "2"]})],
-)
-def test_gpus_are_requested_all_or_by_index_and_amd_by_device(keys, expected):
-    image = {"Config": {"Env": []}}
-
-    (request,) = settings_for(parse_profile("d", {"image": "ngc", **keys}), image, "gpus")[0]["device_requests"]
-    amd, variables = settings_for(parse_profile("d", {"image": "rocm/pytorch", **keys}), image, "amd")
-
-    assert request.items() >= expected.items() and request["Capabilities"] == [["gpu"]]
-    assert amd["devices"] == ["/dev/kfd", "/dev/dri"] and variables == ["ROCR_VISIBLE_DEVICES=0,2"] * bool(keys)
-
-
-@pytest.mark.parametrize(
-    ("api_version", "keys", "expected"),
-    [
-        ("1.43", {}, ["gpus"]),
-        ("1.44", {}, ["gpus", "cdi"]),
-        ("1.44", {"image": "rocm/pytorch"}, ["amd"]),
-        ("1.44", {"device": "cpu"}, []),
-    ],
-)
-def test_a_docker_that_knows_cdi_is_asked_that_way_too(api_version, keys, expected):
-    api, profile = SimpleNamespace(api_version=api_version, is_podman=False), parse_profile("d", {"image": "x", **keys})
-
-    assert gpu_requests(api, profile, {"Config": {}}) == expected
-
-
-HOOK = "error running hook #0: exit status 1, stderr: Auto-detected mode as 'legacy'\nnvidia-container-cli:"
-
-
-@pytest.mark.parametrize(
-    ("said", "falls_back", "step"),
-    [
-        ('could not select device driver "" with capabilities: [[gpu]]', True, "Toolkit"),
-        ("failed to discover GPU vendor from CDI: no known GPU vendor found", True, "Toolkit"),
-        ("AMD CDI spec not found", True, "Toolkit"),
-        ("CDI device injection failed: unresolvable CDI devices nvidia.com/gpu=all", True, "cdi generate"),
-        (f"{HOOK} initialization error: nvml error: driver not loaded: unknown", True, "nvidia-smi"),
-        (f"{HOOK} initialization error: load library failed: libnvidia-ml.so.1", True, "nvidia-smi"),
-        (f"{HOOK} initialization error: WSL environment detected but no adapters were found", True, "nvidia-smi"),
-        (f"{HOOK} initialization error: nvml error: driver/library version mismatch", False, "driver"),
-        (f"{HOOK} device error: 7: unknown device", False, "profile"),
-        ('CDI device injection failed: failed to stat CDI host device "/dev/dri/card1"', False, "cdi generate"),
-    ],
-)
-def test_only_an_engine_with_no_gpu_lets_auto_take_the_cpu(said, falls_back, step):
-    error = explain(parse_profile("d", {"image": "x"}), said)
-
-    assert (error.kind == "no_gpu_runtime") == falls_back and said in error.message and step in error.hint
-
-
 @pytest.mark.slow
 def test_an_image_is_pulled_with_progress_through_a_remote_engine(user, container):
     layer = subprocess.check_output(f"tar -C {base_rootfs()} -c . | gzip -1", shell=True)
@@ -149,5 +95,6 @@ def test_an_image_is_pulled_with_progress_through_a_remote_engine(user, containe
 
     run = json.loads(done.stdout)
     container.docker("rmi", "--force", image)
-    assert f"Pulling {image}" in done.stderr and run["environment"]["image_digest"] == registry.digest
+    assert f"Pulling {image}" in done.stderr
+    assert run["environment"]["image_digest"] == registry.digest
     assert (user.root / run["dir"] / "files/big").read_bytes() == bytes(range(256)) * 200_000

@@ -9,7 +9,7 @@ from contextlib import ExitStack
 import pytest
 
 from agent import LabError
-from agent.core.engine import Engine, find_engine
+from agent.core.engine import find_engine
 from agent.core.profile import parse_profile
 from agent.hosts.transports.docker.client import connect
 from support import eventually
@@ -96,25 +96,6 @@ def test_the_engine_is_chosen_as_the_cli_chooses_it(user, container, docker):
         assert find_engine(named).address == live
 
 
-def test_the_default_engine_and_port_are_the_clis(monkeypatch, tmp_path):
-    monkeypatch.setattr(os, "environ", {"HOME": str(tmp_path)})
-
-    assert find_engine(None) == Engine("unix:///var/run/docker.sock", "the default context")
-    assert find_engine("tcp://box").address == "tcp://box:2375"
-    os.environ["DOCKER_TLS_VERIFY"] = "1"
-    assert find_engine(None) == Engine("tcp://localhost:2376", "the default context", tmp_path / ".docker")
-
-
-def test_a_run_is_not_lost_when_the_context_changes(user, monkeypatch):
-    monkeypatch.setattr(os, "environ", {"HOME": str(user.home)})
-    profile = parse_profile("d", {"image": "any"})
-    assert profile.endpoint == "any with /gpu-experiment on Docker"  # As stored runs have it.
-
-    os.environ["DOCKER_CONTEXT"] = "other"
-
-    assert profile.endpoint == "any with /gpu-experiment on other"
-
-
 def certificates(folder):
     """An authority, and one certificate of its that serves both ends."""
     folder.mkdir()
@@ -174,10 +155,12 @@ def test_an_ssh_engine_works_with_one_login_or_fails_in_sshs_words(user, public,
         assert outcome(docker) is None
 
         logins = server.log.count("Accepted")
-        assert round_trip(user) and server.log.count("Accepted") == logins + 1
+        assert round_trip(user)
+        assert server.log.count("Accepted") == logins + 1
         os.chown(path, 0, 0)
         assert "permission denied" in outcome(docker).message
     finally:
         server.stop()
     error = outcome(docker)
-    assert error.kind == "offline" and "Connection refused" in error.message
+    assert error.kind == "offline"
+    assert "Connection refused" in error.message

@@ -5,8 +5,7 @@ import tomllib
 
 import pytest
 
-from agent.core.errors import LabError, UsageError
-from agent.hosts.ssh_line import parse_ssh_line
+from agent.core.errors import LabError
 from support import eventually
 from support.sshd import PASSWORD, UID, free_port, keygen
 
@@ -35,7 +34,8 @@ def test_the_password_is_typed_once_and_the_next_rental_is_the_same_command(user
     lay_out_conda(box, bare=None, old="2.9.1+cu117", myconda="2.10.0")
     answers = [("Password for", PASSWORD), ("Which conda", ""), ("Install a key", "")]
     shown = user.converse("host", "add", "a16", box.line, "--device", "cpu", answers=answers)
-    assert "myconda: torch 2.10.0 (in use)" in shown and "bare" not in shown
+    assert "myconda: torch 2.10.0 (in use)" in shown
+    assert "bare" not in shown
     user.type("host", "use", "a16")
     assert which_environment(user) == "myconda"
     assert (user.home / ".ssh/gpu-experiment").stat().st_mode & 0o077 == 0
@@ -48,7 +48,8 @@ def test_the_password_is_typed_once_and_the_next_rental_is_the_same_command(user
     user.converse("host", "add", "a16", box.line, answers=[("Password for", PASSWORD), ("Install a key", "y")])
 
     assert which_environment(user) == "myconda"
-    assert "# Mine." in user.read("hosts/a16.toml") and "s3cret" not in user.read("hosts/a16.toml")
+    assert "# Mine." in user.read("hosts/a16.toml")
+    assert "s3cret" not in user.read("hosts/a16.toml")
     (listed,) = [host for host in user.json("host", "list") if host["default"]]
     assert (listed["name"], listed["port"], listed["constraints"]) == ("a16", box.port, ["no Triton"])
 
@@ -61,7 +62,8 @@ def test_without_a_terminal_flags_decide_and_no_key_is_installed_unasked(user, b
     added = user.json(*add, "--conda", "old")
 
     assert [(found["name"], found["torch"]) for found in added["environments"]] == [("new", "2.5.1"), ("old", "2.0.0")]
-    assert added["setup"].endswith("activate old") and not (box.home / ".ssh").exists()
+    assert added["setup"].endswith("activate old")
+    assert not (box.home / ".ssh").exists()
     assert user.json(*add, "--install-key")["key"] == user.json(*add, "--install-key")["key"] == "~/.ssh/gpu-experiment"
     assert (box.home / ".ssh/authorized_keys").read_text().count("ssh-ed25519") == 1
 
@@ -88,7 +90,8 @@ def test_a_box_that_is_off_can_be_added_from_the_a16_example(user):
 def test_runpods_proxy_is_refused_by_name_with_the_line_to_use(user):
     user.write("../home/.ssh/config", "ProxyCommand false")  # Whatever happens, no connection is made.
     refusal = user.error("host", "add", "pod", "ssh made-up@ssh.runpod.io -i ~/.ssh/id_ed25519")
-    assert refusal["kind"] == "terminal_only" and "SSH over exposed TCP" in refusal["hint"]
+    assert refusal["kind"] == "terminal_only"
+    assert "SSH over exposed TCP" in refusal["hint"]
     assert not (user.root / "hosts/pod.toml").exists()
 
 
@@ -113,9 +116,11 @@ def test_a_host_that_runs_no_command_is_quoted(user, box, client, says, kind):
 
     added = user.json("host", "add", "box", box.line, "--client", client)
 
-    assert (added["reachable"], added["problem"]["kind"]) == (False, kind) and says in added["problem"]["message"]
+    assert (added["reachable"], added["problem"]["kind"]) == (False, kind)
+    assert says in added["problem"]["message"]
     refusal = user.error("check", "box", status=3)
-    assert says in refusal["message"] and ("exposed TCP" in refusal["hint"]) == (kind == "terminal_only")
+    assert says in refusal["message"]
+    assert ("exposed TCP" in refusal["hint"]) == (kind == "terminal_only")
 
 
 def boot(box, volume=None, runpod=True, container=True):
@@ -177,50 +182,10 @@ def test_a_workdir_that_the_user_set_or_that_holds_runs_stays(user, box):
     run = user.json("run", "job.py", "--host", "box")
 
     added = user.json(*add)
-    assert added["workdir"] == "~/.gpu-experiment" and "clean box" in added["warnings"][0]
+    assert added["workdir"] == "~/.gpu-experiment"
+    assert "clean box" in added["warnings"][0]
     assert user.json("clean", "box")["removed"] == [run["id"]]
     assert user.json(*add)["workdir"] == "/workspace/.gpu-experiment/box"
 
     user.write("hosts/box.toml", user.read("hosts/box.toml").replace('"/workspace/.gpu-experiment/box"', '"~/mine"'))
     assert user.json(*add)["workdir"] == "~/mine"
-
-
-@pytest.mark.parametrize(
-    "line",
-    [
-        "ssh -p 2222 root@box.example",
-        "$ ssh root@box.example -p2222 -L 8080:localhost:8080",
-        "ssh -CNg -o StrictHostKeyChecking=no -o 'Port 2222' -l root box.example",
-        "ssh ssh://root@box.example:2222",
-        "root@box.example:2222",
-        "“ssh -p 2222 root@box.example”",
-        "\ufeffssh.exe −p 2222 \\\r\n  root＠box。example\r\n",
-        "ｓｓｈ\u00a0–p ２２２２ root@box.example\n",
-    ],
-)
-def test_ssh_lines_as_rental_sites_show_them(line):
-    assert parse_ssh_line(line) == {"address": "box.example", "port": 2222, "user": "root"}
-
-
-@pytest.mark.parametrize(
-    "line", ["", "ssh -p", "ssh -p x a", "ssh a hunter2", "sshpass -p hunter2 ssh a", "ssh root:hunter2@a", "ssh 'a"]
-)
-def test_a_bad_ssh_line_is_refused_without_being_repeated(line):
-    with pytest.raises(UsageError) as refusal:
-        parse_ssh_line(line)
-    assert "hunter2" not in str(refusal.value)
-
-
-@pytest.mark.parametrize(
-    ("line", "said"),
-    [
-        (r"ssh -i C:\Users\me\key root@a", "Windows path"),
-        ("ssh -o StrictHostKeyChecking=yes root@a", "put it in ~/.ssh/config"),
-        ("ssh -P 2222 root@a", "takes -p"),
-        ("ssh -p 1 root@a:2", "different ports"),
-        ("ssh root@a 密码：hunter2", "holds a password"),
-    ],
-)
-def test_an_ssh_line_that_would_be_misread_names_the_cause(line, said):
-    with pytest.raises(UsageError, match=said):
-        parse_ssh_line(line)

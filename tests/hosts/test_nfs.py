@@ -24,10 +24,12 @@ def test_runs_take_turns_and_can_be_cancelled(user):
     second, third = user.start_gated(), user.start_gated()
     eventually(lambda: "waiting for another run" in user.json("status", third)["reason"])
 
-    assert user.json("cancel", second)["state"] == "cancelled" and user.starts() == [first]
+    assert user.json("cancel", second)["state"] == "cancelled"
+    assert user.starts() == [first]
     user.open_gate()
 
-    assert user.json("wait", third)["state"] == "succeeded" and user.starts() == [first, third]
+    assert user.json("wait", third)["state"] == "succeeded"
+    assert user.starts() == [first, third]
 
 
 @pytest.mark.slow
@@ -36,5 +38,6 @@ def test_a_file_system_without_locks_is_named(user):
 
     error = user.error("run", "--command", "true", status=3)
 
-    assert "cannot lock files" in error["message"] and "`workdir`" in error["hint"]
+    assert "cannot lock files" in error["message"]
+    assert "`workdir`" in error["hint"]
     assert user.json("status", "last")["state"] == "failed"

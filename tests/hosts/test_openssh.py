@@ -37,7 +37,8 @@ def test_a_second_factor_is_typed_once(user, box, typed):
     shown = user.converse("run", "hello.py", answers=answers)
 
     assert user.json("run", "hello.py")["state"] == "succeeded"
-    assert box.log.count("Accepted") == 1 and PASSWORD not in shown
+    assert box.log.count("Accepted") == 1
+    assert PASSWORD not in shown
 
 
 @pytest.mark.slow
@@ -62,7 +63,8 @@ def test_a_lost_login_is_not_asked_for_again_in_mid_run(user, box, second_factor
     answers = [("Password for", PASSWORD)] + [("One-time", OTP_CODE)] * second_factor
     shown = user.converse("run", "hello.py", answers=answers, status=3 * second_factor)
 
-    assert shown.count("Password for") == 1 and box.log.count("Accepted") == 2 - second_factor
+    assert shown.count("Password for") == 1
+    assert box.log.count("Accepted") == 2 - second_factor
     assert ("gpu-experiment wait" in shown) == second_factor
 
 
@@ -132,14 +134,16 @@ async def test_the_users_own_master_is_left_behind_when_its_link_goes_silent(own
 async def test_a_master_that_died_before_the_command_is_replaced(own_master, service):
     own_master.stall()
 
-    assert (await service.run("hello.py")).state == "succeeded" and own_master.connections == 2
+    assert (await service.run("hello.py")).state == "succeeded"
+    assert own_master.connections == 2
 
 
 @pytest.mark.slow
 async def test_slow_start_up_files_do_not_cost_the_users_master(user, box, own_master, service):
     box.write(".bashrc", f"sleep {2 * ssh_config.CONNECT_TIMEOUT_S + 1}")
 
-    assert (await service.run("hello.py")).state == "succeeded" and box.log.count("Accepted") == 1
+    assert (await service.run("hello.py")).state == "succeeded"
+    assert box.log.count("Accepted") == 1
 
 
 @pytest.mark.slow

@@ -62,7 +62,8 @@ def test_a_planted_password_appears_nowhere(user, box, public, client, source):
             api.script = [reply(("check_gpu", {"host": "box"})), reply(("read", {"run_id": "last"})), reply("Done.")]
             said = [refused, user.type("wait", "--all"), user.type("chat", f"my password is {PASSWORD}, is it set?")]
             api.shutdown()
-        assert "GPU_EXPERIMENT_RUN" in str(api.results()) and MARK not in str(api.requests)
+        assert "GPU_EXPERIMENT_RUN" in str(api.results())
+        assert MARK not in str(api.requests)
         assert [done for done in said if MARK in done.stdout + done.stderr] == [] == leaks(user, public)
     finally:
         for master in processes_with(f"{user.home}/.ssh/config"):

@@ -67,7 +67,8 @@ def test_with_no_specification_auto_takes_the_cpu_and_cuda_names_the_cause(user,
     user.profile("pod", device="cuda")
     error = user.error("check", "pod", status=3)
 
-    assert error["kind"] == "no_gpu_runtime" and "nvidia-ctk cdi generate" in error["hint"]
+    assert error["kind"] == "no_gpu_runtime"
+    assert "nvidia-ctk cdi generate" in error["hint"]
     assert len(pod.docker("ps", "--all", "--quiet").split()) == 1
 
 
@@ -79,7 +80,8 @@ def test_each_way_in_which_podman_fails_has_its_own_message(user, pod):
     assert "no AMD GPU" in user.error("check", "pod", status=3)["message"]
 
     user.profile("pod", device="cpu", mounts=[f"{user.shared}/none:/data"])
-    assert "`mounts`" in user.error("check", "pod")["hint"] and not (user.shared / "none").exists()
+    assert "`mounts`" in user.error("check", "pod")["hint"]
+    assert not (user.shared / "none").exists()
 
 
 def test_clients_that_come_at_once_share_one_container(user, pod):

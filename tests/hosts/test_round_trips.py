@@ -10,18 +10,24 @@ from agent.hosts import channel
 from support.proxy import Proxy
 
 
-async def test_a_run_takes_three_round_trips_and_a_status_one(user, service, monkeypatch):
-    """A round trip is counted whenever the client sends with no reply still owed to it."""
+@pytest.fixture
+async def trips(service, monkeypatch):
+    """The first operation of each round trip. One begins whenever the client sends with no reply still owed to it."""
     send, trips = channel.Channel.send, []
 
     def counting(self, operation, *arguments, **keywords):
-        trips.extend([] if self._calls else [operation])
+        if not self._calls:
+            trips.append(operation)
         return send(self, operation, *arguments, **keywords)
 
-    user.write("job.py", "open('result.json', 'w').write('1')")
-    user.write("slow/slow.py", "import time; time.sleep(600)")
     await service.exec("true")
     monkeypatch.setattr(channel.Channel, "send", counting)
+    return trips
+
+
+async def test_a_run_takes_three_round_trips_and_a_status_one(user, service, trips):
+    user.write("job.py", "open('result.json', 'w').write('1')")
+    user.write("slow/slow.py", "import time; time.sleep(600)")
     for start in ("put", "start"):
         trips.clear()
         assert (await service.run("job.py")).findings[0].value == 1
@@ -30,6 +36,13 @@ async def test_a_run_takes_three_round_trips_and_a_status_one(user, service, mon
     trips.clear()
     await service.status(run.id)
     assert trips == ["sync"]
+
+
+async def test_a_new_shell_script_is_checked_by_the_host_in_the_same_three_round_trips(user, service, trips):
+    user.write("job.sh", "echo new")
+
+    assert (await service.run("job.sh")).state == "succeeded"
+    assert trips == ["lacking", "put", "sync"]
 
 
 async def test_a_rerun_sends_no_file_again_and_not_the_script_either(user, box, service):
@@ -43,7 +56,8 @@ async def test_a_rerun_sends_no_file_again_and_not_the_script_either(user, box, 
 
         assert (await service.run("job.sh", "box")).state == "succeeded"
 
-    assert first > 2_400_000 and proxy.bytes_up - first < 10_000
+    assert first > 2_400_000
+    assert proxy.bytes_up - first < 10_000
 
 
 async def test_a_supervisor_that_cannot_start_is_reported_though_nobody_waited_for_it(user, service):

@@ -51,7 +51,8 @@ def test_status_finishes_a_run_that_ended_unseen_and_runs_never_connects(user):
     eventually((user.home / f".gpu-experiment/runs/{run_id}/.run/exit.json").exists)
 
     assert user.json("runs")[0]["state"] == "running"
-    assert user.json("status", run_id)["note"] and run_id in user.read("MEMORY.md")
+    assert user.json("status", run_id)["note"]
+    assert run_id in user.read("MEMORY.md")
 
 
 def test_cancelling_ends_every_child_and_keeps_what_was_printed(user, host):
@@ -61,7 +62,8 @@ def test_cancelling_ends_every_child_and_keeps_what_was_printed(user, host):
 
     run = user.json("cancel", run_id)
 
-    assert run["state"] == "cancelled" and user.read(f"{run['dir']}/log.txt") == "step 1\n"
+    assert run["state"] == "cancelled"
+    assert user.read(f"{run['dir']}/log.txt") == "step 1\n"
     assert processes_with(user.shared / "gate") == []
     user.type("wait", run_id, status=1)
 
@@ -90,7 +92,8 @@ def test_clean_removes_only_what_is_whole_at_home(user, host):
     cleaned = user.json("clean")
 
     assert not list(user.home.glob(".gpu-experiment/runs/.draft-*"))
-    assert cleaned["removed"] == [whole["id"]] and {deleted["id"], going} <= {run["id"] for run in cleaned["kept"]}
+    assert cleaned["removed"] == [whole["id"]]
+    assert {deleted["id"], going} <= {run["id"] for run in cleaned["kept"]}
     assert whole["id"] not in str(user.json("clean"))
     user.open_gate()
     assert user.json("wait", going)["state"] == "succeeded"
@@ -113,7 +116,8 @@ def test_runs_queue_in_order_and_the_wait_does_not_count_against_the_limit(user,
     queued = [user.start_gated("--timeout", "2") for _ in range(3)]
     user.open_gate()
     waiting = user.json("status", queued[0])
-    assert waiting["state"] == "queued" and "another run" in waiting["reason"]
+    assert waiting["state"] == "queued"
+    assert "another run" in waiting["reason"]
     assert user.json("check")["state"] == "held"
     assert (user.json("cancel", queued[1])["state"], user.starts()) == ("cancelled", [])
 
@@ -137,13 +141,20 @@ def test_a_run_survives_its_client(user, host, sent, status):
     run = user.json("wait", "last")
 
     assert sent == signal.SIGKILL or (f"wait {run['id']}" in said and f"cancel {run['id']}" in said)
-    assert user.starts() == [run["id"]] and user.read(f"{run['dir']}/log.txt") == "started\nfinished\n"
+    assert user.starts() == [run["id"]]
+    assert user.read(f"{run['dir']}/log.txt") == "started\nfinished\n"
 
 
 def die_in(user, function):
     """Make the next command die on entering a function of the service."""
-    code = f"import os, agent.cli, agent.service; agent.{function}\n"
-    code += f"agent.{function} = lambda *a, **k: os._exit(9); agent.cli.main()"
+    owner, _, name = function.rpartition(".")
+    code = f"""
+import os, pkgutil, runpy
+owner = pkgutil.resolve_name("agent.{owner}")
+owner.{name}  # A renamed function must fail the test.
+owner.{name} = lambda *a, **k: os._exit(9)
+runpy.run_module("agent", run_name="__main__")
+"""
     user.write("gated.py", GATED)
     program, user.program = user.program, [user.program[0], "-c", code]
     user.type("run", "gated.py", "--", user.shared / "gate", status=9)
@@ -153,11 +164,11 @@ def die_in(user, function):
 @pytest.mark.parametrize(
     "function",
     [
-        "steps.launch.start",
-        "steps.launch._upload",
-        "steps.driver.note_progress",
-        "steps.attach._Files._place",
-        "steps.driver.conclude",
+        "runs.launch.start",
+        "runs.launch._Upload.send",
+        "runs.handle.note_progress",
+        "runs.download._Files._place",
+        "runs.handle.conclude",
         "notes.notebook.write_block",
         "notes.notebook.memory_blocks",
     ],
@@ -172,11 +183,12 @@ def test_wait_completes_a_run_whose_client_died_at_any_step(user, function):
     assert user.starts() == [runs[0]["id"]] == [runs[1]["id"]]
     assert user.read(f"{runs[0]['dir']}/log.txt") == "started\nfinished\n"
     assert not list((user.root / runs[0]["dir"]).glob("*.part"))
-    assert "`early` 1" in user.read("MEMORY.md") and "`early`" in user.read(runs[0]["note"])
+    assert "`early` 1" in user.read("MEMORY.md")
+    assert "`early`" in user.read(runs[0]["note"])
 
 
 def test_a_run_cancelled_before_it_was_sent_never_starts(user):
-    die_in(user, "steps.launch.start")
+    die_in(user, "runs.launch.start")
     assert user.json("status", "last")["state"] == "queued"
 
     assert user.json("cancel", "last")["state"] == user.json("wait", "last", status=1)["state"] == "cancelled"
@@ -227,7 +239,8 @@ def test_a_run_is_running_while_its_host_is_off_and_lost_once_it_has_rebooted(us
     box.start()
     run = user.json("wait", run_id, status=1)
     assert (run["state"], [finding["key"] for finding in run["findings"]]) == ("lost", ["x_results", "early"])
-    assert "started" in user.read(run["note"]) and user.starts() == [run_id]
+    assert "started" in user.read(run["note"])
+    assert user.starts() == [run_id]
 
 
 def test_a_run_is_not_declared_lost_or_repeated_on_a_different_box(user, box):

@@ -1,14 +1,9 @@
 """A user's own job script keeps its directives."""
 
 import re
-from contextlib import suppress
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from agent import LabError
-from agent.core.sbatch import as_line, as_request, read_directives
 from support import eventually
 
 JOB = """\
@@ -37,7 +32,8 @@ def test_a_job_script_keeps_its_directives_and_starts_its_own_steps(user, cluste
     run = user.json("run", "job.sbatch", "--host", "cluster", "--time", "00:07:00", "--", "a b")
 
     seen = user.read(f"{run['dir']}/files/seen.txt")
-    assert re.match("/cuda a b\n", seen) and re.fullmatch(r"( +2 \S+\n){2}", user.read(f"{run['dir']}/log.txt"))
+    assert re.match("/cuda a b\n", seen)
+    assert re.fullmatch(r"( +2 \S+\n){2}", user.read(f"{run['dir']}/log.txt"))
     for fact in ("TimeLimit=00:07:00", "gpu:h100:1", "MinMemoryCPU=100M", "Comment=two words", "Partition=gpu"):
         assert fact in seen
     assert (run["nodes"], run["gpus"], run["slurm"]["gpu_type"]) == (2, 1, "h100")
@@ -55,35 +51,5 @@ def test_the_tasks_of_a_cancelled_job_script_have_time_to_save(user, cluster):
 
     run = user.json("cancel", run_id)
 
-    assert run["state"] == "cancelled" and user.json("fetch", run_id)["files"] == ["saved0", "saved1"]
-
-
-@pytest.mark.parametrize(
-    ("line", "nodes", "gpus"),
-    [
-        ("--gres=gpu", 1, 1),
-        ("-N2-4 --gres=nsight:1,gpu:a100:2", 4, 2),
-        ("--nodes 2 -G h100:8", 2, 4),
-        ("-n 6 --gpus-per-t=1", 1, 6),
-    ],
-)
-def test_the_gpus_that_it_asks_for_are_counted(line, nodes, gpus):
-    request = as_request(read_directives(f"#SBATCH {line}".encode(), "job"))
-
-    assert (request["nodes"], request["gpus"]) == (nodes, gpus)
-
-
-@pytest.mark.parametrize("line", ["--array=1-4", "-a 1-4", "--arr=1", "stray", '--comment="open'])
-def test_a_directive_that_cannot_be_kept_is_refused(line):
-    with pytest.raises(LabError, match="job"):
-        read_directives(f"#!/bin/bash\n#SBATCH {line}".encode(), "job")
-
-
-@given(st.text("-=abNgres:pu 12,'\"#\\"))
-def test_directives_survive_being_written_out_again(line):
-    directives = []
-    with suppress(LabError):
-        directives = read_directives(f"#SBATCH --comment=x {line}".encode(), "job")
-    written = "".join(f"#SBATCH {as_line(directive)}\n" for directive in directives)
-
-    assert read_directives(written.encode(), "job") == directives and as_request(directives)["nodes"] >= 1
+    assert run["state"] == "cancelled"
+    assert user.json("fetch", run_id)["files"] == ["saved0", "saved1"]

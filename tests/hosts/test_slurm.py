@@ -12,10 +12,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from agent import LabError
-from agent.core.replies import Cluster
-from agent.core.slurm import Slurm
-from agent.hosts.slurm import job, resolve
 from agent.worker.folder import RunFolder
 from agent.worker.slurm import commands as tools
 from agent.worker.slurm import jobs
@@ -101,9 +97,11 @@ def test_dry_run_prints_the_job_script_with_the_sites_own_type_and_submits_nothi
 
     directives = set(re.findall(r"^#SBATCH (.*)", script, re.M))
     assert directives >= {"--gres=gpu:nvidia_h200:2", "--cpus-per-task=16", "--mem=32G", "--time=1:30:00"}
-    assert directives >= {"--account=lab", "--exclusive"} and "module load cuda/12.4 gcc" in script
+    assert directives >= {"--account=lab", "--exclusive"}
+    assert "module load cuda/12.4 gcc" in script
     subprocess.run(["bash", "-n"], input=script, text=True, check=True)
-    assert user.json("runs") == [] and not (user.shared / "work").exists()
+    assert user.json("runs") == []
+    assert not (user.shared / "work").exists()
 
 
 @pytest.mark.slow
@@ -116,7 +114,8 @@ def test_a_request_that_cannot_be_met_is_refused(user, cluster):
     assert user.json("runs") == []
 
     assert "Memory specification" in user.error("run", "job.py", "--memory", "9T")["message"]
-    assert user.json("status", "last")["state"] == "failed" and len(user.json("clean")["removed"]) == 1
+    assert user.json("status", "last")["state"] == "failed"
+    assert len(user.json("clean")["removed"]) == 1
 
     user.profile("cluster", device="cuda")
     assert "shows no GPU" in user.json("run", "job.py", status=1)["reason"]
@@ -124,51 +123,6 @@ def test_a_request_that_cannot_be_met_is_refused(user, cluster):
     user.profile("cluster", slurm={"gpus": 0})
     assert "would make this a CPU run" in user.error("run", "job.py")["message"]
     assert user.json("run", "job.py", "--gpus", "0")["device"]["kind"] == "cpu"
-
-
-@pytest.mark.parametrize(
-    ("request_", "expected"),
-    [
-        ({"gpu_type": "l40s"}, "nvidia_l40s"),
-        ({"gpu_type": "NVIDIA H100"}, "nvidia_h100"),
-        ({"gpu_type": "1g.10gb"}, "nvidia_h100_1g.10gb"),
-        ({"gpu_type": "a100"}, "several GPU types"),
-        ({"gpu_type": "l4"}, "no GPU type"),
-        ({}, "needs a GPU type"),
-        ({"gpu_type": "l40s", "gpus": 5}, "the most is 4"),
-        ({"gpu_type": "l40s", "partition": "gpus"}, "Did you mean 'gpu'"),
-    ],
-)
-def test_types_are_matched_as_people_say_them(request_, expected):
-    names = ("nvidia_l40s", "nvidia_h100", "nvidia_h100_1g.10gb", "a100_40gb", "a100_80gb")
-    site = Cluster(
-        gpu_types=[{"type": name, "total": 4, "free": 4, "per_node": 4} for name in names], partitions=["gpu"]
-    )
-
-    try:
-        assert resolve(Slurm(**request_), site, "site").gpu_type == expected
-    except LabError as error:
-        assert expected in str(error)
-
-
-@pytest.mark.parametrize(
-    ("site_has_gres", "request_", "expected"),
-    [
-        (False, {}, "#SBATCH --exclusive"),
-        (True, {"gres": False}, "#SBATCH --exclusive"),
-        (True, {}, "set gres = false"),
-        (False, {"gpu_type": "a100"}, "choose GPUs by `partition`"),
-    ],
-)
-def test_a_partition_with_no_gres_gets_whole_nodes_or_the_way_to_them(site_has_gres, request_, expected):
-    site = Cluster(gpu_types=[], partitions=["gpu"], gres=site_has_gres)
-
-    try:
-        said = job(resolve(Slurm(**request_), site, "site"), "run", "/work", "", "python", [], None)["script"]
-    except LabError as error:
-        said = error.hint
-
-    assert expected in said and "--gres=" not in said
 
 
 def test_a_real_sites_sinfo_is_counted_by_node(corpus):
@@ -200,8 +154,10 @@ def test_modules_setup_and_env_reach_the_job_and_a_bad_module_is_named(user, clu
     run = user.json("run", "job.py", "--module", "cuda/12.4")
     failed = user.json("run", "job.py", "--module", "cudaa", status=1)
 
-    assert user.read(f"{run['dir']}/log.txt") == "/cuda-12.4 1 env\n" and run["job_id"] in user.read(run["note"])
-    assert failed["state"] == "failed" and "cudaa" in failed["reason"]
+    assert user.read(f"{run['dir']}/log.txt") == "/cuda-12.4 1 env\n"
+    assert run["job_id"] in user.read(run["note"])
+    assert failed["state"] == "failed"
+    assert "cudaa" in failed["reason"]
 
 
 @pytest.mark.slow
@@ -309,7 +265,8 @@ def test_a_job_that_left_no_output_is_cancelled_only_if_slurm_says_so(tmp_path, 
 
     status = jobs.status(folder)
 
-    assert status["state"] == state and reason in status["reason"]
+    assert status["state"] == state
+    assert reason in status["reason"]
 
 
 def test_the_batch_shells_signal_reaches_the_script_once_and_setup_stays_private(user, cluster):
@@ -321,7 +278,8 @@ def test_the_batch_shells_signal_reaches_the_script_once_and_setup_stays_private
     user.await_start("gate.caught")
     user.open_gate()
 
-    assert user.json("wait", run_id)["state"] == "succeeded" and user.starts("gate.caught") == ["SIGUSR1"]
+    assert user.json("wait", run_id)["state"] == "succeeded"
+    assert user.starts("gate.caught") == ["SIGUSR1"]
     holders = [
         path for path in (user.shared / "work").rglob("*") if path.is_file() and b"TOKEN=abc" in path.read_bytes()
     ]
@@ -338,7 +296,8 @@ def test_the_signal_that_extra_asks_for_reaches_each_rank_on_each_node_once(user
     eventually(lambda: len(user.starts("gate.caught")) >= 4)
     user.open_gate()
 
-    assert user.json("wait", run_id)["state"] == "succeeded" and user.starts("gate.caught") == ["SIGHUP"] * 4
+    assert user.json("wait", run_id)["state"] == "succeeded"
+    assert user.starts("gate.caught") == ["SIGHUP"] * 4
 
 
 @pytest.mark.slow
@@ -357,9 +316,11 @@ def test_a_suspended_job_is_shown_as_waiting_and_its_pause_is_not_timed(user, cl
 
     run = user.json("wait", run_id)
     found = {finding["key"]: finding["value"] for finding in run["findings"]}
-    assert "is suspended" in paused["reason"] and found["pause_s"] > 9
+    assert "is suspended" in paused["reason"]
+    assert found["pause_s"] > 9
     assert found["wall_time"] == pytest.approx(found["total_s"] - found["pause_s"], abs=1)
-    assert "Slurm suspended the job" in run["warnings"][0]["text"] and "timings disturbed" in user.read("MEMORY.md")
+    assert "Slurm suspended the job" in run["warnings"][0]["text"]
+    assert "timings disturbed" in user.read("MEMORY.md")
 
 
 @pytest.mark.slow
@@ -436,7 +397,8 @@ def test_a_pre_empted_job_is_followed_through_its_requeue(user, cluster):
 
     run = user.json("wait", run_id)
     assert (run["attempt"], run["job_id"], user.starts()) == (2, job_id, [run_id] * 2)
-    assert user.read(f"{run['dir']}/log.txt") == "started\nstarted\nfinished\n" and "requeued" in user.read(run["note"])
+    assert user.read(f"{run['dir']}/log.txt") == "started\nstarted\nfinished\n"
+    assert "requeued" in user.read(run["note"])
 
 
 @pytest.mark.slow
@@ -510,6 +472,7 @@ def test_a_docker_image_is_pulled_once_and_the_job_runs_inside_it(user, cluster)
 
     first, second = (user.type("run", "job.py") for _ in range(2))
 
-    assert "Pulling" in first.stderr and "Pulling" not in second.stderr
+    assert "Pulling" in first.stderr
+    assert "Pulling" not in second.stderr
     assert re.search(r"^True \d$", second.stderr, re.M)
     assert "apptainer exec --nv" in user.type("run", "job.py", "--dry-run").stdout

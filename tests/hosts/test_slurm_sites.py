@@ -48,7 +48,8 @@ def test_a_job_runs_on_the_cluster_that_was_chosen(user, site, profile, directiv
 
     run = user.json("run", "job.sh")
 
-    assert user.read(f"{run['dir']}/log.txt") == "annex\n" and run["slurm"]["cluster"] == "annex"
+    assert user.read(f"{run['dir']}/log.txt") == "annex\n"
+    assert run["slurm"]["cluster"] == "annex"
 
 
 def test_jobs_there_are_followed_listed_cancelled_and_accounted_for(user, site):
@@ -57,9 +58,11 @@ def test_jobs_there_are_followed_listed_cancelled_and_accounted_for(user, site):
     ours, theirs = user.start_gated(), user.start_gated()
 
     waiting = user.json("status", ours)
-    assert waiting["state"] == "queued" and "on annex is pending" in waiting["reason"]
+    assert waiting["state"] == "queued"
+    assert "on annex is pending" in waiting["reason"]
     assert {job["name"] for job in user.json("check")["cluster"]["jobs"]} == {running, ours, theirs}
-    assert user.json("cancel", ours)["state"] == "cancelled" and set(queue(site, "annex")) == {running, theirs}
+    assert user.json("cancel", ours)["state"] == "cancelled"
+    assert set(queue(site, "annex")) == {running, theirs}
 
     site.run("scancel", "-M", "annex", "-n", theirs)
     eventually(lambda: "CANCELLED" in site.run("sacct", "-M", "annex", "-X", "--name", theirs))
@@ -78,7 +81,8 @@ def test_a_job_is_found_whatever_sbatch_answers(user, site, sbatch):
 
     run_id = user.start_gated()
 
-    assert queue(site, "annex") == [run_id] and user.json("status", run_id)["slurm"]["cluster"] == "annex"
+    assert queue(site, "annex") == [run_id]
+    assert user.json("status", run_id)["slurm"]["cluster"] == "annex"
 
 
 def test_an_unknown_cluster_is_named(user, site):
@@ -86,7 +90,8 @@ def test_an_unknown_cluster_is_named(user, site):
 
     error = user.error("run", "job.sh", status=3)
 
-    assert "anex" in error["message"] and "`cluster`" in error["hint"]
+    assert "anex" in error["message"]
+    assert "`cluster`" in error["hint"]
 
 
 def test_without_gres_a_run_takes_the_node_and_only_the_gpus_it_asked_for_and_never_the_cpu(user, site):
@@ -102,7 +107,8 @@ def test_without_gres_a_run_takes_the_node_and_only_the_gpus_it_asked_for_and_ne
     user.profile("cluster", env={"PATH": f"{fake.folder}:/usr/bin:/bin"})
     run = user.json("run", "job.sh")
 
-    assert run["device"] == {"kind": "cuda", "name": "Test GPU"} and run["environment"]["gpu_uuids"] == fake.uuids[:1]
+    assert run["device"] == {"kind": "cuda", "name": "Test GPU"}
+    assert run["environment"]["gpu_uuids"] == fake.uuids[:1]
     assert user.read(f"{run['dir']}/log.txt") == f"{fake.uuids[0]}\n"
     assert "OverSubscribe=NO" in site.run("scontrol", "-M", "annex", "show", "job", run["job_id"])
     assert "shows 2 GPU(s), and the run needs 3" in user.json("run", "job.sh", "--gpus", "3", status=1)["reason"]

@@ -32,7 +32,8 @@ def test_a_password_can_come_from_a_command_or_the_terminal(user, box):
 
     user.profile("box", password_command=None)
     shown = user.converse("run", "hello.py", "--host", "box", answers=[("Password for", PASSWORD)])
-    assert "succeeded" in shown and PASSWORD not in shown
+    assert "succeeded" in shown
+    assert PASSWORD not in shown
 
 
 def test_keyboard_interactive_is_answered_with_the_password(user, box):
@@ -56,7 +57,8 @@ def test_a_key_logs_in(user, box):
     authorize(user, box)
     user.profile("box", key="~/key")
 
-    assert hello(user) == "hello" and "Accepted publickey" in box.log
+    assert hello(user) == "hello"
+    assert "Accepted publickey" in box.log
 
 
 @pytest.mark.slow
@@ -92,10 +94,12 @@ def test_an_alias_with_a_jump_host_works_and_the_jump_never_gets_the_password(us
             f"Host gate\n HostName 127.0.0.1\n Port {jump.port}\n User {USER}\n IdentityFile {key}\n"
         )
         user.profile("box", address="inner", port=None, user=None)
-        assert "gate" in user.error("check", "box", status=3)["message"] and "password" not in jump.log
+        assert "gate" in user.error("check", "box", status=3)["message"]
+        assert "password" not in jump.log
 
         jump.write(".ssh/authorized_keys", Path(f"{key}.pub").read_text())
-        assert hello(user) == "hello" and "Accepted publickey" in jump.log
+        assert hello(user) == "hello"
+        assert "Accepted publickey" in jump.log
 
         keygen(box.state / "host_key")
         box.restart()
@@ -125,7 +129,8 @@ def test_a_new_host_key_is_refused_until_it_is_trusted(user, box, kind):
 
     error = user.error("run", "hello.py", "--host", "box", status=3)
 
-    assert error["kind"] == "host_key_changed" and "host trust box" in error["hint"], (error, box.log)
+    assert error["kind"] == "host_key_changed", (error, box.log)
+    assert "host trust box" in error["hint"], (error, box.log)
     assert "password" not in box.log
     assert user.json("host", "trust", "box")["fingerprint"] in error["message"]
     assert hello(user) == "hello"
@@ -156,7 +161,8 @@ def test_a_revoked_key_gets_no_password_and_cannot_be_trusted(user, box, client,
     known = f"[127.0.0.1]:{box.port} {key}" * trusted_before
     user.write("hosts/known_hosts", f"{known}@revoked * {key}")
 
-    assert user.error("check", "box", status=3)["kind"] == "host_key_revoked" and "password" not in box.log
+    assert user.error("check", "box", status=3)["kind"] == "host_key_revoked"
+    assert "password" not in box.log
     assert user.error("host", "trust", "box", status=3)["kind"] == "host_key_revoked"
 
 
@@ -175,7 +181,8 @@ def test_a_hosts_key_is_known_whatever_the_case_of_its_name(user, box):
     user.write("hosts/known_hosts", f"[LocalHost]:{box.port} {other}")
     user.profile("box", address="LOCALHOST")
 
-    assert user.error("check", "box", status=3)["kind"] == "host_key_changed" and "password" not in box.log
+    assert user.error("check", "box", status=3)["kind"] == "host_key_changed"
+    assert "password" not in box.log
 
 
 def test_a_key_in_the_users_own_known_hosts_counts_as_known(user, box):
@@ -195,7 +202,9 @@ def test_a_key_in_the_users_own_known_hosts_counts_as_known(user, box):
 def test_a_box_that_is_off_or_mute_or_refuses_the_password_gets_its_own_message(user, box):
     user.env["BOX_PASSWORD"] = "planted-wrong-password"
     refused = user.type("run", "gpu_benchmark", "--host", "box", status=3).stderr
-    assert "wrong password" in refused and "planted" not in refused and len(refused.splitlines()) == 2
+    assert "wrong password" in refused
+    assert "planted" not in refused
+    assert len(refused.splitlines()) == 2
     assert box.log.count("Failed password") == 1
     del user.env["BOX_PASSWORD"]
     assert "BOX_PASSWORD is not set" in user.error("check", "box", status=3)["message"]

@@ -224,7 +224,8 @@ async def test_we_do_as_ssh_does(user, server, configure, service, monkeypatch, 
 
     kind, said = await outcome(service)
 
-    assert kind == case.outcome and case.said in said, said
+    assert kind == case.outcome, said
+    assert case.said in said, said
     assert kind == "ok" or "password" not in server.log[logged:]
     assert (user.home / "known").read_text() == known
     assert ssh_works(user, case.password) == (kind == "ok")
@@ -269,7 +270,8 @@ async def test_a_jump_host_with_the_hosts_own_name_never_gets_its_password(user,
     configure(Case(f"{config}|{twin}", known="{label} {right}"), client="openssh")
     logged = len(server.log)
 
-    assert (await outcome(service))[0] == "login" and "password" not in server.log[logged:]
+    assert (await outcome(service))[0] == "login"
+    assert "password" not in server.log[logged:]
 
 
 async def test_hosts_that_differ_only_in_their_proxy_do_not_share_a_login(configure, service):
@@ -301,7 +303,8 @@ async def test_without_ssh_a_setting_that_only_it_can_check_is_refused(user, con
 
     kind, said = await outcome(service)
 
-    assert kind == "profile" and "need ssh" in said
+    assert kind == "profile"
+    assert "need ssh" in said
 
 
 @pytest.mark.slow

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import json
 
 import pytest
 from hypothesis import given
@@ -29,11 +30,18 @@ def test_frames_survive_being_cut_anywhere(sent, step):
     assert [frame for at in range(0, len(data), step) for frame in decoder.feed(data[at : at + step])] == sent
 
 
-@given(st.binary())
-def test_any_header_is_an_object_or_a_frame_error(header):
-    with contextlib.suppress(frames.FrameError):
-        ((decoded, _),) = frames.Decoder().feed(len(header).to_bytes(4) + bytes(4) + header + frames.END)
-        assert isinstance(decoded, dict)
+@given(st.binary() | HEADERS.map(lambda header: json.dumps(header).encode()))
+def test_a_header_is_accepted_only_if_it_is_an_object(header):
+    expected = None
+    with contextlib.suppress(ValueError):
+        expected = json.loads(header)
+    decoded = frames.Decoder().feed(len(header).to_bytes(4) + bytes(4) + header + frames.END)
+
+    if isinstance(expected, dict):
+        assert list(decoded) == [(expected, b"")]
+    else:
+        with pytest.raises(frames.FrameError):
+            list(decoded)
 
 
 @pytest.mark.parametrize("header", [b"[]", b'{"event": []}', b'{"error": %b}' % (b"[" * 500 + b"]" * 500)], ids=len)
@@ -63,7 +71,8 @@ def test_a_bad_record_costs_only_itself(tmp_path_factory, junk):
 
     records = read_records(folder)
 
-    assert [gate.passed for gate in records.gates] == [False] and records.unreadable >= 1
+    assert [gate.passed for gate in records.gates] == [False]
+    assert records.unreadable >= 1
 
 
 class ScriptedHost:
@@ -121,10 +130,11 @@ async def test_no_file_name_leads_outside_the_runs_folder(tmp_path):
     ],
 )
 async def test_nonsense_from_a_host_is_refused(tmp_path, frame):
-    with pytest.raises(LabError) as refusal:
+    with pytest.raises(LabError) as raised:
         await ScriptedHost(frame).sync(tmp_path)
 
-    assert refusal.value.kind == "protocol" and not any(tmp_path.iterdir())
+    assert raised.value.kind == "protocol"
+    assert not any(tmp_path.iterdir())
 
 
 async def test_a_silent_link_counts_as_lost(tmp_path, monkeypatch):

@@ -1,7 +1,10 @@
 """Chooses the SSH client: asyncssh where it can do all that `ssh HOST` would, and otherwise the system's ssh."""
 
+import ctypes.util
 import os
 from abc import abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from agent.core.errors import HostError, LabError, UsageError
 from agent.core.profile import Profile
@@ -61,7 +64,8 @@ async def _log_in(hops: list[Hop], state: LoginState) -> Ssh:
 
 def _client(hops: list[Hop], state: LoginState, openssh: bool) -> Ssh:
     if not openssh and hops[-1].profile.client == "asyncssh":
-        from agent.hosts.transports.ssh.asyncssh_client import AsyncSsh
+        with _quick_library_search():
+            from agent.hosts.transports.ssh.asyncssh_client import AsyncSsh
 
         return AsyncSsh(hops, state)
     if not has_ssh():
@@ -69,3 +73,14 @@ def _client(hops: list[Hop], state: LoginState, openssh: bool) -> Ssh:
     from agent.hosts.transports.ssh.openssh import OpenSsh
 
     return OpenSsh(hops, state)
+
+
+@contextmanager
+def _quick_library_search() -> Iterator[None]:
+    """Search only the loader's cache. On import, asyncssh would run gcc and ld to look for an optional library."""
+    usual = ctypes.util.find_library
+    ctypes.util.find_library = getattr(ctypes.util, "_findSoname_ldconfig", usual)
+    try:
+        yield
+    finally:
+        ctypes.util.find_library = usual
