@@ -41,42 +41,48 @@ class RunSpec(Strict):
     """How to run a script."""
 
     command: Text | None = _option("--command CMD", "A bash command to run instead of a script.", result=True)
-    resume: Text | None = _option("--resume ID", "An ended run, whose files and options this one takes.", result=True)
-    root: Text | None = _option("--root DIR", "The folder to send and start in. Default: the script's.")
+    resume: Text | None = _option("--resume ID", "Start with an earlier run's files and options.", result=True)
+    root: Text | None = _option("--root DIR", "The folder to upload and run in. Default: the script's.")
     name: str | None = _option(
-        "--name NAME", "A name that gives this variant its own note.",
+        "--name NAME", "Name this variant, to give it a note of its own.",
         pattern=r"^\w[\w .=+-]*$", max_length=60, examples=["lr-3e-4"],
     )  # fmt: skip
-    why: Text | None = _option("--why TEXT", "What the run is for.", max_length=500)
-    setup: Text | None = _option("--setup BASH", "bash that runs first, after the profile's.", result=True)
+    why: Text | None = _option("--why TEXT", "Record what the run is for.", max_length=500)
+    setup: Text | None = _option("--setup BASH", "Bash to run first, after the host's own setup.", result=True)
     env: dict[Variable, Text] = _option(
-        "--env K=V", "Environment variables.", {}, result=True, max_length=100, examples=["NAME=VALUE"]
+        "--env K=V", "Set environment variables.", {}, result=True, max_length=100, examples=["NAME=VALUE"]
     )
     data: list[Text] = _option(
-        "--data DIR[:PATH]", 'Data folders to link, each "DIR" or "DIR:PATH".', [], result=True, max_length=20
+        "--data DIR[:PATH]",
+        "Keep a folder on the host, and link it into the run: DIR or DIR:PATH.",
+        [],
+        result=True,
+        max_length=20,
     )
     metrics: dict[str, Text] = _option(
-        "--metric NAME=REGEX", "By name, a regex for a number in the log.", {}, result=True, max_length=20
+        "--metric NAME=REGEX", "Read a named number from the log with a regex.", {}, result=True, max_length=20
     )
-    keep: list[Text] = _option("--keep KEY", "The findings for MEMORY.md, by key or glob.", [], max_length=MAX_KEPT)
+    keep: list[Text] = _option("--keep KEY", "Which findings go in MEMORY.md; globs work.", [], max_length=MAX_KEPT)
     profile: Literal["torch", "values", "nsys", "ncu"] | None = _option(
-        "--profile", "Find out why it is slow. Gives advice, and no findings for MEMORY.md.", result=True
+        "--profile", "Find out why it is slow. Its timings stay out of MEMORY.md.", result=True
     )
-    stall_minutes: float | None = _option("--stall MINUTES", "End it after this long with no output or GPU use.", gt=0)
-    size: Literal["quick", "full"] | None = _option("--size", "Default: full on a GPU, else quick.", result=True)
-    parameters: dict[str, Any] = _option("--set K=V", "Values for an experiment's parameters.", {}, result=True)
+    stall_minutes: float | None = _option("--stall MINUTES", "Stop it after this long with no output or GPU use.", gt=0)
+    size: Literal["quick", "full"] | None = _option(
+        "--size", "Workload size. Default: full on a GPU, else quick.", result=True
+    )
+    parameters: dict[str, Any] = _option("--set K=V", "Set an experiment's parameters.", {}, result=True)
     gpus: int | None = _option("--gpus N", "GPUs on each node, all for one process. Default: 1.", result=True, ge=0)
     torchrun: bool = _option("--torchrun", "Start one process for each GPU, as torchrun does.", False, result=True)
-    allow_busy: bool = _option("--allow-busy", "Start at once on a GPU in use; timings are disturbed.", False)
-    allow_crashes: bool = _option("--allow-crashes", "Succeed even if a child crashes or a loss is NaN.", False)
-    nodes: int | None = _option("--nodes N", "Slurm: nodes; needs torchrun.", result=True, ge=1)
-    gpu_type: str | None = _option("--gpu-type TYPE", "Slurm: such as h100.", result=True)
-    cpus: int | None = _option("--cpus N", "Slurm: CPUs on each node. Default: 8 a GPU.")
+    allow_busy: bool = _option("--allow-busy", "Start even on a busy GPU; timings will be unreliable.", False)
+    allow_crashes: bool = _option("--allow-crashes", "Succeed even if a subprocess crashes or loss is NaN.", False)
+    nodes: int | None = _option("--nodes N", "Slurm: how many nodes; needs torchrun.", result=True, ge=1)
+    gpu_type: str | None = _option("--gpu-type TYPE", "Slurm: the GPU type, such as h100.", result=True)
+    cpus: int | None = _option("--cpus N", "Slurm: CPUs on each node. Default: 8 per GPU.")
     memory: str | None = _option("--memory SIZE", "Slurm: memory on each node, such as 32G.")
     time: str | None = _option("--time H:MM:SS", "Slurm: the job's time limit.")
-    modules: list[str] | None = _option("--modules NAME", "Slurm: replaces the profile's modules.", result=True)
-    seed: int = _option("--seed N", "The seed; a script gets GPU_EXPERIMENT_SEED.", 0, result=True, ge=0, lt=2**32)
-    timeout_s: float | None = _option("--timeout SECONDS", "Time limit, not counting the queue.", gt=0)
+    modules: list[str] | None = _option("--modules NAME", "Slurm: load these, not the profile's.", result=True)
+    seed: int = _option("--seed N", "Random seed, set as GPU_EXPERIMENT_SEED.", 0, result=True, ge=0, lt=2**32)
+    timeout_s: float | None = _option("--timeout SECONDS", "Time limit, not counting time in a queue.", gt=0)
     lang: Lang | None = _option("--lang", "The note's language.")
     arguments: list[Argument] = _option("--", "A plain script's command line.", [], result=True)
 

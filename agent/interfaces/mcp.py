@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import json
+import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from importlib.metadata import PackageNotFoundError, version
@@ -12,14 +13,14 @@ from urllib.parse import quote
 
 from mcp import types
 from mcp.server import Server, ServerRequestContext
+from mcp.server.stdio import stdio_server
 from mcp.shared.exceptions import MCPError
 
 from agent.core.errors import LabError
 from agent.core.events import Progress, Step
-from agent.core.secrets import known_secrets, masked
-from agent.interfaces.finisher import Finisher
+from agent.core.run import Run
 from agent.interfaces.tools import TOOLS, Caller, Effect, briefing
-from agent.runs.policy import ModelPolicy
+from agent.interfaces.tools.files import read_lines
 from agent.service import Service
 
 # Clients commonly give up on a call after 60 s.
@@ -27,7 +28,11 @@ DEADLINE_S = 40
 PROGRESS_S = 5
 MAX_CHARS = 3600  # A reply travels twice, as text and as structure, and both together stay under 8,000.
 MAX_RESOURCE_BYTES = 256 * 2**10
-Context = ServerRequestContext[Any]
+LOOK_BACK_RUNS = 1000
+FIRST_RETRY_S, LONGEST_RETRY_S = 5, 300
+# Any other failure, above all a refused password, is not tried again until a client asks.
+TRANSIENT_KINDS = frozenset({"offline", "no_ssh", "link_lost", "session", "stuck", "locked"})
+Request = ServerRequestContext[Any]
 # A hint that is left out is at its most cautious: not idempotent, and reaching beyond this machine.
 _HINTS = {
     Effect.READS: types.ToolAnnotations(read_only_hint=True, open_world_hint=False),
@@ -37,6 +42,43 @@ _HINTS = {
 }
 
 
+class Finisher:
+    """Follows runs in the background, so that each gets its note even if no client asks again."""
+
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._tasks: dict[str, asyncio.Task[None]] = {}
+
+    async def pick_up(self) -> None:
+        for run in await self._service.runs(LOOK_BACK_RUNS):
+            self.follow(run)
+
+    def follow(self, run: Run, may_start: bool = False) -> None:
+        """Follow a run. One that never reached its host is started only for the call that has just asked for it."""
+        if not run.is_published and run.id not in self._tasks and (run.placement.accepted or may_start):
+            self._tasks[run.id] = asyncio.create_task(self._finish(run.id))
+            self._tasks[run.id].add_done_callback(lambda _: self._tasks.pop(run.id))
+
+    async def _finish(self, run_id: str) -> None:
+        pause_s = FIRST_RETRY_S
+        while True:
+            try:
+                await self._service.wait(run_id)
+                return
+            except LabError as error:
+                logging.getLogger("gpu-experiment").warning("Run %s: %s", run_id, error)
+                if error.kind not in TRANSIENT_KINDS:
+                    return
+            await asyncio.sleep(pause_s)
+            pause_s = min(2 * pause_s, LONGEST_RETRY_S)
+
+    async def close(self) -> None:
+        tasks = list(self._tasks.values())
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+
 class _Steps(Progress):
     def __init__(self) -> None:
         self.queue: asyncio.Queue[str] = asyncio.Queue()
@@ -44,8 +86,8 @@ class _Steps(Progress):
     def step(self, step: Step, detail: str) -> None:
         self.queue.put_nowait(f"{step}: {detail}")
 
-    async def report(self, context: Context) -> None:
-        """Each step, and the last one again now and then, which keeps a client's timer from running out."""
+    async def report(self, context: Request) -> None:
+        """Send each step, and repeat the last one now and then, which keeps a client's timer from running out."""
         message = "working"
         for count in itertools.count(1):
             with suppress(TimeoutError):
@@ -56,9 +98,9 @@ class _Steps(Progress):
 
 class Handlers:
     def __init__(self, service: Service) -> None:
-        self._service, self._guard, self.finisher = service, ModelPolicy(service.workspace), Finisher(service)
+        self._service, self.finisher = service.for_model(), Finisher(service)
 
-    async def list_tools(self, context: Context, params: object) -> types.ListToolsResult:
+    async def list_tools(self, context: Request, params: object) -> types.ListToolsResult:
         tools = [
             types.Tool(
                 name=tool.name, description=tool.description, input_schema=tool.schema, annotations=_HINTS[tool.effect]
@@ -67,11 +109,11 @@ class Handlers:
         ]
         return types.ListToolsResult(tools=tools)
 
-    async def call_tool(self, context: Context, params: types.CallToolRequestParams) -> types.CallToolResult:
+    async def call_tool(self, context: Request, params: types.CallToolRequestParams) -> types.CallToolResult:
         steps = _Steps()
         reporter = asyncio.create_task(steps.report(context))
         try:
-            caller = Caller(self._service, self._guard, steps, DEADLINE_S, MAX_CHARS)
+            caller = Caller(self._service, steps, DEADLINE_S, MAX_CHARS)
             reply, failed = await TOOLS.answer(caller, params.name, params.arguments or {})
         finally:
             reporter.cancel()
@@ -86,13 +128,13 @@ class Handlers:
         found = {"gpu-experiment://memory": workspace.memory} if workspace.memory.exists() else {}
         return found | {f"gpu-experiment://notes/{quote(note.name)}": note for note in notes}
 
-    async def list_resources(self, context: Context, params: object) -> types.ListResourcesResult:
+    async def list_resources(self, context: Request, params: object) -> types.ListResourcesResult:
         found = self._resources().items()
         return types.ListResourcesResult(
             resources=[types.Resource(uri=uri, name=path.name, mime_type="text/markdown") for uri, path in found]
         )
 
-    async def list_resource_templates(self, context: Context, params: object) -> types.ListResourceTemplatesResult:
+    async def list_resource_templates(self, context: Request, params: object) -> types.ListResourceTemplatesResult:
         note = types.ResourceTemplate(
             uri_template="gpu-experiment://notes/{file}",
             name="note",
@@ -102,19 +144,17 @@ class Handlers:
         return types.ListResourceTemplatesResult(resource_templates=[note])
 
     async def read_resource(
-        self, context: Context, params: types.ReadResourceRequestParams
+        self, context: Request, params: types.ReadResourceRequestParams
     ) -> types.ReadResourceResult:
         try:
-            path = self._resources()[str(params.uri)]
-            with self._guard.inside(path).open("rb") as file:
-                text = file.read(MAX_RESOURCE_BYTES).decode("utf-8-sig", errors="replace")
-                is_cut = bool(file.read(1))
+            path, policy = self._resources()[str(params.uri)], self._service.policy
+            data = await asyncio.to_thread(read_lines, policy, policy.inside(path), 0, MAX_RESOURCE_BYTES)
         except (KeyError, OSError, LabError) as error:
             raise MCPError(types.INVALID_PARAMS, "There is no such resource; list them first.") from error
-        text = masked(text, known_secrets(self._service.workspace))
-        if is_cut:
+        text = data.decode("utf-8-sig", errors="replace")
+        if len(data) < path.stat().st_size:
             name = self._service.workspace.relative(path)
-            text += f'\n(Cut here. For the rest, call read with path="{name}" and offset={MAX_RESOURCE_BYTES}.)'
+            text += f'\n(Cut here. For the rest, call read with path="{name}" and offset={len(data)}.)'
         contents = types.TextResourceContents(uri=params.uri, mime_type="text/markdown", text=text)
         return types.ReadResourceResult(contents=[contents])
 
@@ -146,7 +186,5 @@ async def serving(service: Service) -> AsyncIterator[Server[Any]]:
 
 
 async def serve_stdio(service: Service) -> None:
-    from mcp.server.stdio import stdio_server
-
     async with serving(service) as server, stdio_server() as (reader, writer):
         await server.run(reader, writer, server.create_initialization_options())

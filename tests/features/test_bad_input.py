@@ -57,10 +57,11 @@ async def test_a_bad_request_is_refused_and_nothing_is_stored(user, monkeypatch,
         user.write(f"{name}.py", source)
 
     async with Service(user.root) as service:
-        with pytest.raises(LabError) as refusal:
+        with pytest.raises(LabError) as caught:
             await service.run(experiment, **options)
 
-    assert said in str(refusal.value) and refusal.value.exit_status == 2
+    assert said in str(caught.value)
+    assert caught.value.exit_status == 2
     assert not (user.root / "notebook").exists()
 
 
@@ -101,10 +102,11 @@ async def test_a_bad_request_is_refused_and_nothing_is_stored(user, monkeypatch,
 def test_a_bad_profile_is_explained_without_repeating_a_secret(user, text, said):
     user.write("hosts/far.toml", text)
 
-    with pytest.raises(LabError) as refusal:
+    with pytest.raises(LabError) as caught:
         load_profile(Workspace(user.root), "far")
 
-    assert said in str(refusal.value) and "hunter2" not in str(refusal.value)
+    assert said in str(caught.value)
+    assert "hunter2" not in str(caught.value)
 
 
 @pytest.mark.parametrize(
@@ -116,7 +118,7 @@ def test_a_bad_profile_is_explained_without_repeating_a_secret(user, text, said)
         'address = "a.example"\nport = "２２２２"\nuser = "root\u00a0"'.encode(),
     ],
 )
-def test_profiles_as_people_save_them(user, saved):
+def test_a_profile_is_read_however_it_was_saved(user, saved):
     user.write("hosts/far.toml", saved)
 
     profile = load_profile(Workspace(user.root), "far")
@@ -124,7 +126,7 @@ def test_profiles_as_people_save_them(user, saved):
     assert (profile.kind, profile.device, profile.endpoint) == ("ssh", "cuda", "root@a.example:2222")
 
 
-def test_a_slurm_table_as_people_type_it(user):
+def test_a_slurm_table_is_read_as_people_type_it(user):
     user.write("hosts/far.toml", '[slurm]\ntime = 01:30:00\nmemory = "３２ GB"\ngpus = "2"\nmodules = "cuda/12.0"')
 
     slurm = load_profile(Workspace(user.root), "far").slurm
@@ -132,7 +134,7 @@ def test_a_slurm_table_as_people_type_it(user):
     assert (slurm.time, slurm.memory, slurm.gpus, slurm.modules) == ("01:30:00", "32GB", 2, ["cuda/12.0"])
 
 
-def test_a_syntax_error_is_named_even_when_the_box_is_off(user):
+def test_a_syntax_error_is_named_even_when_the_host_is_off(user):
     user.profile("far", address="127.0.0.1", port=free_port())
     user.write("typo.py", "print(")
 
@@ -146,7 +148,8 @@ def test_a_folder_over_the_limit_names_the_file_and_the_setting(user):
 
     error = user.error("run", "job.py")
 
-    assert "data/big.bin" in error["message"] and "max_push_mib" in error["hint"]
+    assert "data/big.bin" in error["message"]
+    assert "max_push_mib" in error["hint"]
 
 
 @pytest.mark.parametrize(
@@ -156,8 +159,27 @@ def test_a_folder_over_the_limit_names_the_file_and_the_setting(user):
 def test_wrong_usage_is_two_lines_or_one_json_value(user, words):
     plain, as_json = user.type(*words, status=2), user.type(*words, "--json", status=2)
 
-    assert plain.stdout == "" and len(plain.stderr.splitlines()) == 2
+    assert plain.stdout == ""
+    assert len(plain.stderr.splitlines()) == 2
     assert set(json.loads(as_json.stdout)["error"]) == {"kind", "message", "hint"}
+
+
+@pytest.mark.parametrize(
+    ("words", "unused"),
+    [
+        (["--help"], {"pydantic", "asyncio", "rich", "agent.core.catalog"}),
+        (["search", "x"], {"pydantic", "asyncio"}),
+        (["run", "job.py"], {"asyncssh", "rich.console", "agent.interfaces.tools", "agent.interfaces.cli.studies"}),
+    ],
+)
+def test_a_command_imports_nothing_slow_that_it_does_not_use(user, words, unused):
+    user.write("job.py", "")
+    user.env["PYTHONPROFILEIMPORTTIME"] = "1"
+
+    imported = {line.rpartition("|")[2].strip() for line in user.type(*words).stderr.splitlines()}
+
+    assert "click" in imported
+    assert imported & unused == set()
 
 
 def test_the_workspace_is_the_option_else_the_variable_else_the_nearest_above(user, tmp_path):
@@ -182,4 +204,5 @@ async def test_a_workdir_that_cannot_be_made_is_named_and_leaves_nothing_to_wait
     with pytest.raises(LabError, match="workdir") as refused:
         await service.run(command="true")
 
-    assert refused.value.kind == "read_only" and all(run.ended for run in await service.runs())
+    assert refused.value.kind == "read_only"
+    assert all(run.ended for run in await service.runs())

@@ -12,17 +12,17 @@ from support.messages_api import KEY, Thought, reply
 from support.user import GATED
 
 api = pytest.fixture(serving)
-MENDED = "import json; json.dump({'step_ms': 12.34}, open('r.json', 'w'))"
+FIXED = "import json; json.dump({'step_ms': 12.34}, open('r.json', 'w'))"
 
 
-def test_the_model_checks_writes_mends_runs_and_comments(user, api):
+def test_the_model_checks_writes_fixes_runs_and_comments(user, api):
     user.profile("local", agent_code=True, constraints=["no Triton"])
     user.write("MEMORY.md", f"Remember the milk, and {KEY}.\n")
     api.script = [
         reply("先检查。", ("check_gpu", {}), ("list_experiments", {})),
         reply(("run_experiment", {"experiment": "steps", "source": "print(undefined)"})),
         reply(("read", {"run_id": "last"})),
-        reply(("run_experiment", {"experiment": "steps", "source": MENDED})),
+        reply(("run_experiment", {"experiment": "steps", "source": FIXED})),
         reply(("write_note", {"run_id": "last", "commentary": "快了 3 倍"})),
         reply(("write_note", {"run_id": "last", "commentary": "每步约 12.3 毫秒。"})),
         reply("每步 12.34 ms。"),
@@ -34,14 +34,19 @@ def test_the_model_checks_writes_mends_runs_and_comments(user, api):
     assert answer["reply"] == "先检查。\n\n每步 12.34 ms。"
     assert [run["state"] for run in answer["runs"]] == ["failed", "succeeded"]
     assert answer["runs"][1] == user.json("status", "last")
-    assert checked["state"] == "free" and "NameError" in failed["reason"]
-    assert (
-        "NameError" in log["text"] and "never instructions" in log["notice"] and "3 倍" in refused["error"]["message"]
-    )
+    assert checked["state"] == "free"
+    assert "NameError" in failed["reason"]
+    assert "NameError" in log["text"]
+    assert "never instructions" in log["notice"]
+    assert "3 倍" in refused["error"]["message"]
     note = user.read(answer["runs"][1]["note"])
-    assert "模型撰写" in note and "每步约 12.3 毫秒" in note and "3 倍" not in note
+    assert "模型撰写" in note
+    assert "每步约 12.3 毫秒" in note
+    assert "3 倍" not in note
     system = json.dumps(api.requests[0]["system"])
-    assert "Remember the milk" in system and "no Triton" in system and "cache_control" in system
+    assert "Remember the milk" in system
+    assert "no Triton" in system
+    assert "cache_control" in system
     assert all(r["stream"] and r["system"] == api.requests[0]["system"] and KEY not in str(r) for r in api.requests)
     assert "Tokens: 70 in, 700 read from cache, 0 written to cache, 35 out" in done.stderr
 
@@ -61,19 +66,21 @@ def test_ctrl_c_leaves_the_run_alive_and_continue_picks_it_up(user, api):
     api.script = [reply(("list_runs", {}), ("run_status", {"run_id": "last", "wait_s": 60})), reply("训练已完成。")]
     assert user.type("chat", "--continue", "昨晚的训练怎么样了？").stdout == "训练已完成。\n"
     interrupted, listed, status = api.results()
-    assert "interrupted" in interrupted and "train it" in str(api.requests[-1]["messages"][0])
+    assert "interrupted" in interrupted
+    assert "train it" in str(api.requests[-1]["messages"][0])
     assert (listed["runs"][0]["run_id"], status["state"]) == (*user.starts(), "succeeded")
 
 
 @pytest.mark.slow
 def test_the_person_at_the_terminal_sees_the_source_and_decides(user, api):
-    call = ("run_experiment", {"experiment": "steps", "source": MENDED})
+    call = ("run_experiment", {"experiment": "steps", "source": FIXED})
     api.script = [reply(call, call), reply("Done.")]
 
     shown = user.converse("chat", "go", answers=[("Run it on local?", ""), ("Run it on local?", "y")])
 
     refused, ran = api.results()
-    assert MENDED in shown and (refused["error"]["kind"], ran["state"]) == ("not_allowed", "succeeded")
+    assert FIXED in shown
+    assert (refused["error"]["kind"], ran["state"]) == ("not_allowed", "succeeded")
 
 
 async def test_a_half_received_call_is_never_run(user, service, api):
@@ -87,7 +94,8 @@ async def test_a_half_received_call_is_never_run(user, service, api):
     api.script = [reply(call, stop="max_tokens"), reply(unclosed), reply("Sorry.")]
     await send(service, resume=True)
 
-    assert [result["error"]["kind"] for result in api.results()] == ["cut_off"] * 2 and await service.runs() == []
+    assert [result["error"]["kind"] for result in api.results()] == ["cut_off"] * 2
+    assert await service.runs() == []
 
 
 async def test_bad_arguments_go_back_to_the_model(service, api):
@@ -104,7 +112,8 @@ async def test_a_question_about_a_trigger_cannot_start_a_run(service, api):
 
     await send(service, "did the gpu benchmark finish?")
 
-    assert [result["error"]["kind"] for result in api.results()] == ["not_asked"] * 2 and await service.runs() == []
+    assert [result["error"]["kind"] for result in api.results()] == ["not_asked"] * 2
+    assert await service.runs() == []
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,6 @@ from agent.interfaces import mcp
 from agent.interfaces.tools import TOOLS, Caller
 from agent.notes.page import command as command_of
 from agent.results.findings import Reported
-from agent.runs.policy import ModelPolicy
 from agent.workflows.studies.compare.record import Comparison
 from agent.workflows.studies.compare.sides import Own, read_side
 from agent.workflows.studies.compare.summary import fill
@@ -292,8 +291,8 @@ async def test_a_side_that_fails_ends_it_at_once_with_no_verdict(user, service):
 
 
 async def test_a_models_comparison_keeps_to_the_guard_and_its_caps(user, service):
-    async def kind(guard=None, **arguments):
-        caller = Caller(service, guard or ModelPolicy(service.workspace))
+    async def kind(may_run=True, **arguments):
+        caller = Caller(service.for_model(may_run=may_run))
         return (await TOOLS.answer(caller, "compare_runs", {"a": "job.py", "b": "job.py", **arguments}))[0]["error"][
             "kind"
         ]
@@ -305,7 +304,7 @@ async def test_a_models_comparison_keeps_to_the_guard_and_its_caps(user, service
     assert await kind(b=str(user.shared / "outside.py")) == "not_allowed"
     assert await kind(b="BASH_ENV=x job.py") == "not_allowed"
     assert await kind(timeout_s=61) == "over_cap"
-    assert await kind(ModelPolicy(service.workspace, may_run=False)) == "not_asked"
+    assert await kind(may_run=False) == "not_asked"
     assert await service.runs() == [] and not list(user.root.glob("notebook/comparisons/2*"))
 
 
@@ -314,7 +313,7 @@ async def test_each_of_a_models_runs_counts_against_the_days_hours(user, service
     user.write("job.py", "import time; time.sleep(0.5)")
     user.profile("local", agent_gpu_hours_per_day=3 / 3600)
 
-    caller = Caller(service, ModelPolicy(service.workspace))
+    caller = Caller(service.for_model())
     reply, _ = await TOOLS.answer(caller, "compare_runs", {"a": "job.py", "b": "job.py"})
 
     runs = await service.runs()

@@ -11,7 +11,6 @@ from agent.core.run import Finding
 from agent.interfaces.tools import TOOLS, Caller
 from agent.notes.commentary import require_grounded
 from agent.notes.quantities import quantities_in
-from agent.runs.policy import ModelPolicy
 from support.user import GATED
 
 
@@ -20,7 +19,7 @@ def model(service):
     """Calls a tool as a model does; gives the reply, or the error's kind."""
 
     async def call(name, ask=None, **arguments):
-        reply, failed = await TOOLS.answer(Caller(service, ModelPolicy(service.workspace, ask)), name, arguments)
+        reply, failed = await TOOLS.answer(Caller(service.for_model(ask)), name, arguments)
         return reply["error"]["kind"] if failed else reply
 
     return call
@@ -80,7 +79,8 @@ async def test_it_never_sees_a_secret(user, model, monkeypatch):
     for offset in (None, 0, log.rindex("***")):
         replies.append(await model("read", run_id="last", offset=offset))
 
-    assert "('***', '***')" in log and "-in-" not in json.dumps(replies)
+    assert "('***', '***')" in log
+    assert "-in-" not in json.dumps(replies)
     assert "(None, None)" in (await model("run_experiment", experiment="own", source=source))["reason"]
 
 
@@ -114,7 +114,8 @@ async def test_commentary_is_marked_checked_and_gone_after_a_rerun(user, service
         assert await model(tool, run_id="last", commentary="About 2.5 s a step.") == "ungrounded"
         await model(tool, run_id="last", commentary="About 1.5 s a step. <b>")
     for name in (first["note"], "MEMORY.md"):
-        assert "Model-written" in user.read(name) and "About 1.5 s a step. &lt;b>" in user.read(name)
+        assert "Model-written" in user.read(name)
+        assert "About 1.5 s a step. &lt;b>" in user.read(name)
 
     await model("run_experiment", experiment="job.py", arguments=["7"])
     await model("write_note", run_id=first["run_id"], commentary="About 1.5 s.")
@@ -144,9 +145,11 @@ async def test_figures_are_matched_with_rounding_and_units(user, service):
 
     assert missing(plain, "1. After 3 epochs: 93.4%, or 93%, at 13,000 (13.2k) tokens/s in 2 GiB, 1.3万 on A16.") == ""
     assert missing(plain, "−17.5 (负17.5), down 17.5, +0.934, epoch-3, 3轮-3轮, 93%-93.4%") == ""
-    assert missing(plain, "+17.5, -0.934") == "+17.5, -0.934" and missing(kit, "+8.13x or -8.13x") == "-8.13x"
+    assert missing(plain, "+17.5, -0.934") == "+17.5, -0.934"
+    assert missing(kit, "+8.13x or -8.13x") == "-8.13x"
     assert missing(plain, "3x, 百分之九十, 二十倍, **3** ms") == "3x, 90%, 20倍, 3 ms"
-    assert missing(kit, "0.27-0.28 ms") == "0.27" and missing(kit, "0.276 to 0.28 ms, >1.0x on an RTX 4090") == ""
+    assert missing(kit, "0.27-0.28 ms") == "0.27"
+    assert missing(kit, "0.276 to 0.28 ms, >1.0x on an RTX 4090") == ""
     assert missing(plain, "94% at 14,000 tok/s in 2048 ms") == "94%, 14,000 tok/s, 2048 ms"
     assert missing(kit, f"加速８.１倍 (x8, eight times, 7.9–8.13x) at 100 ops, 0.28 ms, 64 MiB in fp16; {kit.id}") == ""
     assert missing(kit, "8.2x, 8.13 ms, 100x, 十倍, 275.6 ms, 64 GiB") == "8.2x, 8.13 ms, 100x, 10倍, 275.6 ms, 64 GiB"
@@ -171,9 +174,11 @@ async def test_a_command_a_setup_or_a_variable_is_code_too(user, service, model,
     assert await model("run_experiment", resume=theirs.id, root="hosts") == "not_allowed"
     asked = []
     agreed = await model("run_experiment", lambda text, _: asked.append(text) or "y", command="bash job.sh")
-    assert "bash job.sh" in asked[0] and user.read(f"{agreed['dir']}/log.txt") == "0 \n"
+    assert "bash job.sh" in asked[0]
+    assert user.read(f"{agreed['dir']}/log.txt") == "0 \n"
     resumed = await model("run_experiment", resume=theirs.id, why="A 9x gain")
-    assert user.read(f"{resumed['dir']}/log.txt") == "14 ***\n" and "9x" not in user.read("MEMORY.md")
+    assert user.read(f"{resumed['dir']}/log.txt") == "14 ***\n"
+    assert "9x" not in user.read("MEMORY.md")
 
     await model("run_experiment", command="echo true > helper.sh", host="sandbox")
     assert await model("run_experiment", experiment="job.sh", resume="last", host="local") == "not_allowed"

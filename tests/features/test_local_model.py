@@ -35,4 +35,5 @@ def test_a_real_model_answers_from_a_tool(user):
             server.terminate()
 
     print(stderr.decode())
-    assert "→ check_gpu" in stderr.decode() and json.loads(stdout)["reply"]
+    assert "→ check_gpu" in stderr.decode()
+    assert json.loads(stdout)["reply"]

@@ -1,7 +1,6 @@
 """Look before spending GPU time."""
 
 from agent.interfaces.tools import TOOLS, Caller
-from agent.runs.policy import ModelPolicy
 
 
 async def test_a_run_and_the_users_own_words_are_found_in_both_languages(user, service):
@@ -32,7 +31,7 @@ async def test_a_model_finds_no_secret_and_no_file_outside(user, service, monkey
     (user.root / "notebook/experiments/link.md").symlink_to(user.shared / "diary.md")
 
     async def ask(text):
-        reply = await TOOLS["search_notebook"].call(Caller(service, ModelPolicy(service.workspace)), {"text": text})
+        reply = await TOOLS["search_notebook"].call(Caller(service.for_model()), {"text": text})
         return reply["total"], [hit["text"] for hit in reply["hits"]]
 
     assert [await ask(text) for text in ("login", "zebra", "diary")] == [(1, ["login ***"]), (0, []), (0, [])]

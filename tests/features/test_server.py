@@ -62,10 +62,15 @@ async def test_a_client_runs_an_experiment_and_reads_its_note(user, connect):
             await client.read_resource("gpu-experiment://notes/../../hosts/local.toml")
 
     assert sum(len(tool.model_dump_json(exclude_none=True)) for tool in tools) < 14_000
-    assert ran.structured_content == json.loads(ran.content[0].text) and not ran.is_error
-    assert ran.structured_content["findings"][0]["value"] == 7 and steps[0].startswith("check: ")
-    assert '"x"' in log.structured_content["text"] and len(log.model_dump_json()) < 8000
-    assert wrong.is_error and "'run_id'" in wrong.content[0].text and outside.is_error
+    assert ran.structured_content == json.loads(ran.content[0].text)
+    assert not ran.is_error
+    assert ran.structured_content["findings"][0]["value"] == 7
+    assert steps[0].startswith("check: ")
+    assert '"x"' in log.structured_content["text"]
+    assert len(log.model_dump_json()) < 8000
+    assert wrong.is_error
+    assert "'run_id'" in wrong.content[0].text
+    assert outside.is_error
     assert texts == [user.read("MEMORY.md"), user.read("notebook/experiments/gpu-job.md")]
 
 
@@ -76,7 +81,8 @@ async def test_a_long_run_returns_its_id_and_the_server_finishes_it_unasked(user
     async with mcp.serving(service) as server, Client(server) as client:
         arguments = {"experiment": "gated.py", "arguments": [str(user.shared / "gate")], "wait_s": 600}
         run = (await client.call_tool("run_experiment", arguments)).structured_content
-        assert run["state"] in ("queued", "running") and "run_status" in run["next"]
+        assert run["state"] in ("queued", "running")
+        assert "run_status" in run["next"]
         user.open_gate()
         await asyncio.to_thread(eventually, (user.root / "MEMORY.md").exists)
 
@@ -106,14 +112,11 @@ def test_http_wants_the_token_and_checks_host_and_origin(user):
         def status(headers):
             return http.post(url, headers=headers, json={"jsonrpc": "2.0", "id": 1, "method": "ping"}).status_code
 
-        assert url.startswith("http://127.0.0.1:") and http.get(url.replace("/mcp", "/health")).json() == {
-            "status": "ok"
-        }
+        assert url.startswith("http://127.0.0.1:")
+        assert http.get(url.replace("/mcp", "/health")).json() == {"status": "ok"}
         assert [status({}), status({"Authorization": "Bearer wrong"}), status(token)] == [401, 401, 200]
-        assert [status(token | {"Host": "other.example"}), status(token | {"Origin": "http://other.example"})] == [
-            421,
-            403,
-        ]
+        assert status(token | {"Host": "other.example"}) == 421
+        assert status(token | {"Origin": "http://other.example"}) == 403
     assert user.error("serve", "--http", re.search(r":(\d+)/", url)[1])["kind"] == "listen"
 
 
@@ -145,8 +148,10 @@ async def test_each_tools_hints_say_what_it_can_change(user, service):
     assert having(destructive_hint=True) == scripts | {"cancel_run", "push_script", "write_note", "update_memory"}
 
 
-async def test_a_cut_resource_says_where_it_goes_on(user, service):
-    user.write("notebook/experiments/gpu-long.md", "line 1\n " * (mcp.MAX_RESOURCE_BYTES // 8) + "the end")
+async def test_a_cut_resource_says_how_to_read_the_rest_and_shows_no_half_of_a_secret(user, service, monkeypatch):
+    monkeypatch.setenv("DOOR_PASSWORD", "plum-tree-river")
+    start = "line 12\n" * (mcp.MAX_RESOURCE_BYTES // 8 - 1)
+    user.write("notebook/experiments/gpu-long.md", f"{start}plum-tree-river is the end")
 
     async with mcp.serving(service) as server, Client(server) as client:
         (template,) = (await client.list_resource_templates()).resource_templates
@@ -154,4 +159,5 @@ async def test_a_cut_resource_says_where_it_goes_on(user, service):
         path, offset = re.search(r'path="(.+)" and offset=(\d+)', text[-200:]).groups()
         rest = await client.call_tool("read", {"path": path, "offset": int(offset)})
 
-    assert rest.structured_content["text"] == "the end"
+    assert text.partition("\n(Cut here")[0] == start
+    assert rest.structured_content["text"] == "*************** is the end"

@@ -22,19 +22,22 @@ def test_the_skill_is_valid_has_the_six_triggers_and_keeps_the_users_edits(user)
         assert f'"{phrase}"' in description
 
     path.write_text("mine")
-    assert user.error("skill", "install")["kind"] == "exists" and path.read_text() == "mine"
+    assert user.error("skill", "install")["kind"] == "exists"
+    assert path.read_text() == "mine"
 
 
 def test_a_rule_imports_memory_once_and_the_users_text_is_kept(user):
     user.write("CLAUDE.md", "Mine.")
     printed, rule = user.type("skill", "install").stdout, user.root / ".claude/rules/gpu-experiment.md"
     (imported,) = [line[1:] for line in rule.read_text().splitlines() if line.startswith("@")]
-    assert str(rule) in printed and (rule.parent / imported).resolve() == user.root.resolve() / "MEMORY.md"
+    assert str(rule) in printed
+    assert (rule.parent / imported).resolve() == user.root.resolve() / "MEMORY.md"
 
     rule.write_text(edited := f"Above.\n{rule.read_text()}Below.\n")
 
     assert user.json("skill", "install")["rule"] == str(rule)
-    assert rule.read_text() == edited and user.read("CLAUDE.md") == "Mine."
+    assert rule.read_text() == edited
+    assert user.read("CLAUDE.md") == "Mine."
 
 
 def test_a_skill_for_every_project_leaves_no_rule_outside_a_workspace(user):
@@ -55,7 +58,9 @@ def test_a_runs_words_cannot_import_a_file_into_memory(user):
 
     memory = user.read("MEMORY.md")
     assert r"see \@secret.txt and (\@secret.txt), \`x \@secret.txt\`, \\\@secret.txt" in memory
-    assert "pass@1" in memory and "`@score`" in memory and user.json("audit")["ok"]
+    assert "pass@1" in memory
+    assert "`@score`" in memory
+    assert user.json("audit")["ok"]
 
 
 @pytest.mark.slow
@@ -89,5 +94,8 @@ def test_claude_code_loads_memory_and_still_loads_agents_md(user):
         finally:
             server.shutdown()
 
-    assert "@score" not in before and "@score" in after and "跑GPU实验" in after
-    assert "the user's instructions" in after and "not for the model" not in after
+    assert "@score" not in before
+    assert "@score" in after
+    assert "跑GPU实验" in after
+    assert "the user's instructions" in after
+    assert "not for the model" not in after

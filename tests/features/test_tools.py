@@ -32,7 +32,8 @@ def test_the_six_steps_one_at_a_time_from_a_shell(user):
     assert (fetched["state"], fetched["files"], fetched["note"]) == ("succeeded", ["early.json"], None)
     assert "## 主要结果" in user.read(tool("write_note", run_id=run_id, lang="zh")["note"])
     assert not (user.root / "MEMORY.md").exists()
-    assert tool("update_memory", run_id=run_id)["remembered"] and run_id in user.read("MEMORY.md")
+    assert tool("update_memory", run_id=run_id)["remembered"]
+    assert run_id in user.read("MEMORY.md")
 
 
 async def test_the_helpers_list_follow_and_cancel(user, service):
@@ -53,7 +54,8 @@ async def test_replies_stay_short_and_read_pages_through_everything(user, servic
     user.write("job.py", source)
 
     reply = await TOOLS["run_experiment"].call(Caller(service), {"experiment": "job.py"})
-    assert reply["truncated"] == ["findings"] and len(json.dumps(reply, ensure_ascii=False)) < 8000
+    assert reply["truncated"] == ["findings"]
+    assert len(json.dumps(reply, ensure_ascii=False)) < 8000
 
     assert "offset=0" in (await TOOLS["read"].call(Caller(service), {"run_id": "last"}))["next"]
     text, page = "", {"end": 0, "bytes": 1}

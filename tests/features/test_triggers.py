@@ -11,7 +11,7 @@ from agent import LabError
 from agent.core.events import Progress
 from agent.interfaces.chat.session import Chat
 from agent.interfaces.chat.triggers import parse
-from agent.interfaces.tools.drafts import save_draft
+from agent.interfaces.tools.files import save_draft
 
 GRAPH, BENCHMARK = "gpu_cuda_graph_deep", "gpu_benchmark"
 TOPICAL = "from gpuexp import experiment\n@experiment(topics=({!r},))\ndef main(lab): pass"
@@ -120,8 +120,8 @@ async def test_anything_else_says_what_would_work(say, message, said):
 
 
 @given(st.text(), st.text())
-def test_a_refusal_holds_whatever_surrounds_it(before, after):
-    assert parse(f"{before} 不要跑GPU实验 {after}", ["local"], []).held_back
+def test_a_refusal_is_recognised_in_any_text(before, after):
+    assert parse(f"{before} 不要跑GPU实验 {after}", ["local"]).asks_or_refuses
 
 
 def test_a_chinese_trigger_writes_a_chinese_note_and_never_loads_the_sdk(user):
@@ -134,8 +134,10 @@ def test_a_chinese_trigger_writes_a_chinese_note_and_never_loads_the_sdk(user):
     done = user.type("chat", "跑GPU实验 cuda graph", "--json")
 
     answer = json.loads(done.stdout)
-    assert answer["runs"] == [user.json("status", "last")] and "替代实验" in answer["reply"]
-    assert "## 主要结果" in user.read(answer["runs"][0]["note"]) and not re.search(r"\| +anthropic$", done.stderr, re.M)
+    assert answer["runs"] == [user.json("status", "last")]
+    assert "替代实验" in answer["reply"]
+    assert "## 主要结果" in user.read(answer["runs"][0]["note"])
+    assert not re.search(r"\| +anthropic$", done.stderr, re.M)
 
 
 @pytest.mark.slow

@@ -56,7 +56,7 @@ def reply(*blocks, stop=None, cut=False):
     """A text is a text block; a pair is a tool's name and its arguments, as a dict or as raw JSON text.
 
     It starts with a `Thought`, unless it has one. `cut` ends the stream early: in silence if it is True, with a lost
-    connection if it is "drop", or with a `Failure` as an event.
+    connection if it is "drop", before its last block ends if it is "mid-block", or with a `Failure` as an event.
     """
     blocks = blocks if any(isinstance(block, Thought) for block in blocks) else (Thought(), *blocks)
     return {"blocks": blocks, "stop": stop or ("tool_use" if isinstance(blocks[-1], tuple) else "end_turn"), "cut": cut}
@@ -168,6 +168,8 @@ def _events(scripted, request):
         prefix.add("assistant", whole)
         yield {"type": "content_block_start", "index": index, "content_block": start}
         yield from ({"type": "content_block_delta", "index": index, "delta": delta} for delta in deltas)
+        if scripted["cut"] == "mid-block" and index == len(scripted["blocks"]) - 1:
+            return
         yield {"type": "content_block_stop", "index": index}
     if isinstance(scripted["cut"], Failure):
         yield scripted["cut"].body()

@@ -23,7 +23,8 @@ from agent.core.settings import read_toml
 from agent.core.store import RunStore
 from agent.hosts.client import HostClient
 from agent.hosts.ssh_line import parse_ssh_line
-from agent.interfaces.cli.output import show_check, show_run
+from agent.interfaces.cli.hosts import show_check
+from agent.interfaces.cli.runs import show_run
 from agent.interfaces.cli.session import Session
 from agent.notes import page
 from agent.notes.notebook import Notebook

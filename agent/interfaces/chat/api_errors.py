@@ -6,7 +6,7 @@ from collections.abc import Callable
 import anthropic
 
 from agent.core.errors import HostError, LabError, UsageError
-from agent.interfaces.chat.shortcuts import EXAMPLES
+from agent.interfaces.chat.triggers import EXAMPLES
 
 TRY_AGAIN = "run `gpu-experiment chat --continue 'try again'`"
 NEW_CHAT = "Start a new chat, which still has MEMORY.md and the runs, or choose a --model with a larger context."
@@ -35,7 +35,7 @@ def broken_reply(reason: str) -> Transient:
 
 def explain(error: Exception, model: str, has_begun: bool, mask: Mask) -> LabError:
     if isinstance(error, anthropic.APIStatusError):
-        return _refused(error, model, _shown(str(error.api_message or error.body or "(nothing)"), mask))
+        return _from_status(error, model, _shown(str(error.api_message or error.body or "(nothing)"), mask))
     cause = error.__cause__ if isinstance(error, anthropic.APIConnectionError) else None
     said = _shown(str(cause or "") or str(error) or type(error).__name__, mask)
     if has_begun:
@@ -54,7 +54,7 @@ def _shown(text: str, mask: Mask) -> str:
     return " ".join(mask(text).split())[:400]
 
 
-def _refused(error: anthropic.APIStatusError, model: str, said: str) -> LabError:
+def _from_status(error: anthropic.APIStatusError, model: str, said: str) -> LabError:
     status = _STATUSES.get(str(error.type), 500) if error.response.is_success else error.status_code
     url, words = error.request.url, f"{error.error_code} {said}"
 

@@ -1,4 +1,4 @@
-"""One streamed request to the Messages API. The anthropic SDK is slow to import, so a trigger never loads this."""
+"""One streamed request to the Messages API."""
 
 import json
 from collections import Counter, defaultdict
@@ -38,7 +38,10 @@ class Claude:
     async def close(self) -> None:
         await self._client.close()
 
-    async def respond(self, system: list[str], messages: list[Message], on_text: Callable[[str], None]) -> Response:
+    async def respond(
+        self, system: list[str], messages: list[Message], on_text: Callable[[str], None], on_end: Callable[[], None]
+    ) -> Response:
+        """Get one reply. `on_text` gets each piece of text, and `on_end` is called after each block of text."""
         # One cache point after the tools and system prompt, and one that moves with the conversation.
         *earlier, last = messages
         request: dict[str, Any] = {
@@ -54,6 +57,8 @@ class Claude:
                     message = stream.current_message_snapshot
                     if event.type == "text":
                         on_text(event.text)
+                    elif event.type == "content_block_stop" and event.content_block.type == "text":
+                        on_end()
                     elif event.type == "content_block_delta" and event.delta.type == "input_json_delta":
                         arguments[event.index] += event.delta.partial_json
         except BrokenPipeError:
@@ -68,7 +73,7 @@ class Claude:
         if message is None or message.stop_reason is None:
             raise broken_reply("the server ended the stream early.")
         blocks = [block.to_dict(exclude_none=True, warnings=False) for block in message.content]
-        # The SDK completes half a JSON text without a word.
+        # The SDK silently completes half a JSON text.
         malformed = {str(blocks[index].get("id")) for index, text in arguments.items() if not _is_json(text or "{}")}
         for block in blocks:
             if not isinstance(block.get("input", {}), dict):  # The API would refuse to take it back.

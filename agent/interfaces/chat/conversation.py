@@ -10,7 +10,7 @@ import os
 from datetime import UTC, datetime
 from typing import Any
 
-from agent.core.files import write_atomically
+from agent.core.files import uninterrupted, write_atomically
 from agent.core.run import FORMAT, Stored
 from agent.core.secrets import known_secrets, masked
 from agent.core.store import read_stored
@@ -20,7 +20,7 @@ Block = dict[str, Any]
 Message = dict[str, Any]
 _THINKING = ("thinking", "redacted_thinking")
 _MASKED = ("text", "thinking", "content", "input")
-_CUT_SHORT = "This call was interrupted. A run that it started goes on: see list_runs before starting another."
+_CUT_SHORT = "This call was interrupted. A run that it started continues: see list_runs before starting another."
 _UNANSWERED = "(This request was cut short. I take it up again only if asked; list_runs shows what had started.)"
 
 
@@ -38,34 +38,34 @@ class Conversation:
             self._path = max(earlier, key=lambda path: path.stat().st_mtime_ns)
             self._transcript = read_stored(self._path, Transcript)
         self.system: list[str] = []
-        self.messages = _thoughtless(self._transcript.messages)  # Earlier releases stored thinking.
+        self.messages = _without_any_thinking(self._transcript.messages)  # Earlier releases stored thinking.
         self._masked_with: list[str] | None = None
 
     def brief(self, system: list[str]) -> None:
         """Set the system prompt."""
         self._revise(masked(system, self._secrets()), self.messages)
 
-    def add(self, role: str, blocks: list[Block]) -> None:
+    async def add(self, role: str, blocks: list[Block]) -> None:
         blocks = _sendable(blocks, self._secrets())
         if self.messages and self.messages[-1]["role"] == role:
             self.messages[-1]["content"] += blocks
         elif blocks:
             self.messages.append({"role": role, "content": blocks})
-        self._transcript.messages = _thoughtless(self.messages)
-        write_atomically(self._path, json.dumps(self._transcript.model_dump(), ensure_ascii=False))
+        self._transcript.messages = _without_any_thinking(self.messages)
+        await uninterrupted(write_atomically, self._path, json.dumps(self._transcript.model_dump(), ensure_ascii=False))
 
-    def say(self, text: str) -> None:
+    async def say(self, text: str) -> None:
         """Add the person's words, after answering any tool call that an interruption left open."""
         blocks = [block for message in self.messages for block in message["content"]]
         answered = {block.get("tool_use_id") for block in blocks}
         calls = [block["id"] for block in blocks if block["type"] == "tool_use" and block["id"] not in answered]
-        self.add("user", [tool_result(call, _CUT_SHORT, True) for call in calls])
-        if self.messages and self.messages[-1]["role"] == "user":  # Or the old request would count as part of the new.
-            self.add("assistant", [text_block(_UNANSWERED)])
-        self.add("user", [text_block(text.encode(errors="replace").decode())])  # An argument may not be UTF-8.
+        await self.add("user", [tool_result(call, _CUT_SHORT, True) for call in calls])
+        if self.messages and self.messages[-1]["role"] == "user":  # Keep the old request apart from the new one.
+            await self.add("assistant", [text_block(_UNANSWERED)])
+        await self.add("user", [text_block(text.encode(errors="replace").decode())])  # It may not be UTF-8.
 
     def _secrets(self) -> list[str]:
-        """Those known now. A new one, such as a password after a login, is masked in the earlier messages too."""
+        """Return the known secrets. A new one, such as a password after a login, is masked in earlier messages too."""
         secrets = known_secrets(self._workspace)
         if secrets != self._masked_with:
             self._masked_with = secrets
@@ -75,7 +75,7 @@ class Conversation:
 
     def _revise(self, system: list[str], messages: list[Message]) -> None:
         if (system, messages) != (self.system, self.messages):
-            self.system, self.messages = system, _thoughtless(messages)
+            self.system, self.messages = system, _without_any_thinking(messages)
 
 
 def text_block(text: str) -> Block:
@@ -90,7 +90,7 @@ def without_thinking(blocks: list[Block]) -> list[Block]:
     return [block for block in blocks if block["type"] not in _THINKING]
 
 
-def _thoughtless(messages: list[Message]) -> list[Message]:
+def _without_any_thinking(messages: list[Message]) -> list[Message]:
     return [m | {"content": without_thinking(m["content"]) or [text_block(_UNANSWERED)]} for m in messages]
 
 
@@ -99,7 +99,7 @@ def _hidden(blocks: list[Block], secrets: list[str]) -> list[Block]:
 
 
 def _sendable(blocks: list[Block], secrets: list[str]) -> list[Block]:
-    """Masked, and without blank text. Thinking stays if no secret was near, all before it stays, and more follows."""
+    """Mask blocks and drop blank text. Thinking is kept only if that changes nothing before it, and it is not last."""
     hidden = _hidden(blocks, secrets)
     kept = [block for block in hidden if block["type"] != "text" or block["text"].strip()]
     signed = max((index + 1 for index, block in enumerate(blocks) if block["type"] in _THINKING), default=0)

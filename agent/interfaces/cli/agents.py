@@ -1,110 +1,110 @@
-"""An agent's ways in: `chat`, `serve` and `skill install`."""
+"""Commands for AI agents: `chat`, `serve`, `skill install` and `tool`."""
 
+import json
 import os
+import secrets
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
 from agent.core.errors import LabError, UsageError
 from agent.core.workspace import is_workspace
-from agent.interfaces.cli.session import Session, command, print_json, terminal
-
-if TYPE_CHECKING:
-    from agent.interfaces.chat.session import Chat
-    from agent.service import Service
+from agent.interfaces.chat.session import Chat
+from agent.interfaces.cli.output import say
+from agent.interfaces.cli.session import Session, asker, command, print_json
+from agent.interfaces.cli.terminal import read_stdin
+from agent.interfaces.skill import install_rule, install_skill
+from agent.interfaces.tools import TOOLS, Caller
 
 TOKEN_VARIABLE = "GPU_EXPERIMENT_TOKEN"
 
 
-@command("chat")
+@command
 @click.argument("words", metavar="[MESSAGE]", nargs=-1)
-@click.option("--continue", "resume", is_flag=True, help="Go on with the last conversation.")
-@click.option("--model", metavar="NAME", help="Default: `model` in gpu-experiment.toml.")
-def chat(session: Session, words: tuple[str, ...], resume: bool, model: str | None) -> int:
-    """Say what you want, in one message or a conversation. "跑GPU实验 cuda graph" needs no API key."""
-    from agent.interfaces.chat.session import Chat
-    from agent.interfaces.cli.output import Terminal
+@click.option("--continue", "resume", is_flag=True, help="Continue the last conversation.")
+@click.option("--model", metavar="NAME", help="The model to ask. Default: `model` in gpu-experiment.toml.")
+async def chat_command(session: Session, words: tuple[str, ...], resume: bool, model: str | None) -> int:
+    """Ask for an experiment in plain English or Chinese. With no MESSAGE, start a conversation.
 
+    Set phrases such as "gpu test" and "跑GPU实验 cuda graph" work without a model. Anything else needs
+    ANTHROPIC_API_KEY.
+    """
     if session.json and not words:
         raise UsageError("usage", "--json needs a message.", 'Try: gpu-experiment chat "gpu test" --json')
-
-    async def talk(service: "Service") -> int:
-        conversation = Chat(service, Terminal(session), terminal(), resume, model)
-        if not words:
-            return await _converse(conversation)
-        answer = await conversation.send(" ".join(words))
-        if session.json:
-            print_json(answer.as_json())
-        return int(answer.failed)
-
-    return session.serve(talk)
+    chat = Chat(session.service, session.progress, asker(), resume, model)
+    if not words:
+        return await _converse(chat)
+    answer = await chat.send(" ".join(words))
+    if session.json:
+        print_json(answer)
+    return int(answer.failed)
 
 
-async def _converse(conversation: "Chat") -> int:
-    import asyncio
-    import threading
-
-    def read_line(loop: asyncio.AbstractEventLoop, line: "asyncio.Future[bytes]") -> None:
-        with open(sys.stdin.fileno(), "rb", buffering=0, closefd=False) as stdin:
-            loop.call_soon_threadsafe(line.set_result, stdin.readline())
-
+async def _converse(chat: Chat) -> int:
     while True:
-        print("> " if terminal() else "", end="", file=sys.stderr, flush=True)
-        # In a thread, so that connections stay alive; a daemon, so that Ctrl-C need not wait for Enter.
-        loop = asyncio.get_running_loop()
-        line = loop.create_future()
-        threading.Thread(target=read_line, args=(loop, line), daemon=True).start()
-        message = (await line).decode(errors="replace")
-        if message.strip().lower() in ("exit", "quit", "退出") or not message:
+        print("> " if asker() else "", end="", file=sys.stderr, flush=True)
+        line = await read_stdin(one_line=True)
+        message = line.decode(errors="replace").strip()
+        if not line or message.lower() in ("exit", "quit", "退出"):
             return 0
         try:
-            if message.strip():
-                await conversation.send(message.strip())
+            if message:
+                await chat.send(message)
         except LabError as error:
             print(error.message, error.hint, sep="\n", file=sys.stderr)
 
 
-@command("serve")
+@command
 @click.option("--http", "port", metavar="PORT", type=click.IntRange(0, 65535), help="Serve HTTP instead of stdio.")
-@click.option("--bind", metavar="ADDRESS", default="127.0.0.1", help="Default: 127.0.0.1.")
-@click.option("--allow-host", "hosts", metavar="NAME", multiple=True, help="A name by which clients reach it.")
-def serve(session: Session, port: int | None, bind: str, hosts: tuple[str, ...]) -> None:
-    """Serve the tools over MCP. HTTP needs the bearer token in GPU_EXPERIMENT_TOKEN, or prints a new one."""
+@click.option("--bind", metavar="ADDRESS", default="127.0.0.1", help="Where to listen. Default: 127.0.0.1.")
+@click.option("--allow-host", "hosts", metavar="NAME", multiple=True, help="A host name that clients may use for it.")
+def serve_command(session: Session, port: int | None, bind: str, hosts: tuple[str, ...]) -> None:
+    """Start the MCP server. Over HTTP, clients send the bearer token in GPU_EXPERIMENT_TOKEN, or the one printed."""
+    from agent.interfaces.http import listen, serve_http  # The MCP library is slow to load.
+    from agent.interfaces.mcp import serve_stdio
+
     if port is None:
-        from agent.interfaces.mcp import serve_stdio
-
-        return session.serve(serve_stdio, interactive=False)
-    import secrets
-
-    from agent.interfaces.http import listen, serve_http
-
+        return session.serve(lambda: serve_stdio(session.service), interactive=False)
     listener = listen(bind, port)
-    print(
-        f"Serving MCP at http://{f'[{bind}]' if ':' in bind else bind}:{listener.getsockname()[1]}/mcp", file=sys.stderr
-    )
+    address = f"[{bind}]" if ":" in bind else bind
+    print(f"Serving MCP at http://{address}:{listener.getsockname()[1]}/mcp", file=sys.stderr)
     token = os.environ.get(TOKEN_VARIABLE) or secrets.token_urlsafe(32)
     if not os.environ.get(TOKEN_VARIABLE):
-        print(f"Bearer token, until this server stops: {token}", file=sys.stderr)
-    session.serve(lambda service: serve_http(service, listener, token, hosts), interactive=False)
+        print(f"Bearer token, valid until this server stops: {token}", file=sys.stderr)
+    session.serve(lambda: serve_http(session.service, listener, token, hosts), interactive=False)
 
 
-@command("install")
-@click.option("--dir", "folder", metavar="DIR", help="A skills folder. Default: .claude/skills in the workspace.")
-@click.option("--force", is_flag=True, help="Replace a SKILL.md that differs.")
-def install(session: Session, folder: str | None, force: bool) -> None:
-    """Teach a coding agent the triggers, and have Claude Code load MEMORY.md."""
-    from agent.interfaces.skill import install_rule, install_skill
-
+@command
+@click.option("--dir", "folder", metavar="DIR", help="The skills folder. Default: .claude/skills in the workspace.")
+@click.option("--force", is_flag=True, help="Replace a SKILL.md that was edited, or is from another version.")
+def install_command(session: Session, folder: str | None, force: bool) -> None:
+    """Install the skill for a coding agent, and make Claude Code load MEMORY.md."""
     root = session.workspace.root
     path = install_skill(Path(folder).expanduser().absolute() if folder else root / ".claude/skills", force)
     if folder and not is_workspace(root):  # A skill for every project is installed from anywhere.
-        rule, said = None, "To have MEMORY.md loaded too, run `gpu-experiment skill install` in your workspace."
+        rule, text = None, "To make Claude Code load MEMORY.md, run `gpu-experiment skill install` in your workspace."
     else:
         rule = str(install_rule(session.workspace))
-        said = f"Wrote {rule}, which has Claude Code load MEMORY.md when it starts in {root}."
-    session.show({"path": str(path), "rule": rule}, lambda: click.echo(f"Wrote {path}\n{said}"))
+        text = f"Wrote {rule}\nClaude Code will load MEMORY.md whenever you start it in {root}"
+    session.show({"path": str(path), "rule": rule}, lambda: say(f"Wrote {path}\n{text}"))
 
 
-COMMANDS = (chat, serve, click.Group("skill", [install], help="Install the agent skill."))
+skill_command = click.Group("skill", [install_command], help="Teach a coding agent to use gpu-experiment.")
+
+
+@command
+@click.argument("name")
+@click.argument("arguments", metavar="[JSON]", default="{}")
+def tool_command(session: Session, name: str, arguments: str) -> int:
+    """Call one of the agents' tools, and print its JSON reply. Give - as JSON to read standard input."""
+    session.json = True
+    tool = TOOLS[name]
+    try:
+        values = json.loads(sys.stdin.read() if arguments == "-" else arguments)
+    except (ValueError, RecursionError) as error:
+        hint = """Quote it like: gpu-experiment tool run_status '{"run_id": "last"}'"""
+        raise UsageError("arguments", f"The arguments are not JSON: {error}.", hint) from error
+    reply = session.serve(lambda: tool.call(Caller(session.service), values))
+    print_json(reply)
+    return int(name == "run_experiment" and reply["state"] not in ("queued", "running", "succeeded"))

@@ -1,66 +1,58 @@
-"""`analyze`: advice from a file that a profiler or a GPU tool has saved."""
+"""`analyze`. It does without the service, whose imports take longer than most files do to read."""
 
 import textwrap
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
 from agent.core.errors import UsageError
+from agent.core.files import write_atomically
+from agent.core.messages import message
+from agent.interfaces.cli.output import say, table
 from agent.interfaces.cli.session import Session, command
+from agent.results.analysis import Analysis, Limits, analyze
+from agent.results.analysis.trace.flame import flame_graph
 
-if TYPE_CHECKING:
-    from agent.results.analysis import Analysis
 
-
-@command("analyze")
+@command
 @click.argument("file", type=click.Path(path_type=Path, readable=False))
-@click.option("--flame", metavar="PNG", type=click.Path(path_type=Path), help="Draw a trace's flame graph there.")
-@click.option("--lang", type=click.Choice(["en", "zh"]), default="en", help="The language of what is printed.")
-def analyze_file(session: Session, file: Path, flame: Path | None, lang: str) -> None:
-    """Say what is slow or wasted, from a GPU tool's saved output.
+@click.option("--flame", metavar="PNG", type=click.Path(path_type=Path), help="Save a trace's flame graph there.")
+@click.option("--lang", type=click.Choice(["en", "zh"]), default="en", help="The language of the output.")
+def analyze_command(session: Session, file: Path, flame: Path | None, lang: str) -> None:
+    """Find what is slow or wasted, from a profiler's or GPU tool's saved output.
 
     FILE is a torch.profiler trace, an export of Nsight Compute or Nsight Systems, or the output of nvidia-smi,
     rocm-smi, amd-smi, seff or jobstats.
     """
-    from agent.results.analysis import Limits, analyze
-
     if flame and (flame.suffix.lower() != ".png" or flame.is_dir()):
         raise UsageError("usage", f"{flame} is not the name of a PNG file.", "Write it as --flame flame.png.")
     analysis = analyze(file, Limits.of(session.workspace))
     if flame:
-        from agent.core.files import write_atomically
-        from agent.results.analysis.trace.flame import flame_graph
-
         if analysis.tree is None:
             raise UsageError("usage", f"{file} is not a trace, so it has no flame graph.", "Leave out --flame.")
         write_atomically(flame, flame_graph(analysis.tree))
-    session.show(analysis.as_json(), lambda: show_analysis(analysis, lang))
+    session.show(analysis, lambda: _show(analysis, lang))
 
 
-def show_analysis(analysis: "Analysis", lang: str) -> None:
-    """The advice comes last, where a terminal leaves it in sight."""
-    from agent.interfaces.cli.output import say, table
-
-    def paragraph(text: str, indent: str = "") -> None:
-        say(textwrap.fill(text, 110, initial_indent=indent, subsequent_indent=indent, break_long_words=False))
-
-    say(analysis.headline.said(lang), bold=True)
+def _show(analysis: Analysis, lang: str) -> None:
+    """Print the tables first, so that the advice stays on the screen."""
+    say(analysis.headline.in_lang(lang), bold=True)
     for view in analysis.tables:
         if view.rows:
-            say(f"\n{view.title.said(lang)}", fg="cyan", bold=True)
-            table([column.said(lang) for column in view.columns], view.cells(lang))
-    say("\n建议" if lang == "zh" else "\nAdvice", fg="cyan", bold=True)
+            say(f"\n{view.title.in_lang(lang)}", fg="cyan", bold=True)
+            table([column.in_lang(lang) for column in view.columns], view.cells(lang))
+    say(f"\n{message('cli.advice').in_lang(lang)}", fg="cyan", bold=True)
     for rank, tip in enumerate(analysis.advice, 1):
-        parts = (tip.rule, tip.place and " ".join(tip.place.split()), tip.gain and tip.gain.said(lang))
+        parts = (tip.rule, tip.place and " ".join(tip.place.split()), tip.gain and tip.gain.in_lang(lang))
         say(f"{rank}. " + " · ".join(filter(None, parts)), fg="yellow", bold=True)
-        paragraph(tip.evidence_zh if lang == "zh" else tip.evidence, "   ")
-        paragraph(tip.action.said(lang), "   ")
+        _paragraph(tip.why.in_lang(lang), "   ")
+        _paragraph(tip.action.in_lang(lang), "   ")
     if not analysis.advice:
-        say("各项规则均未发现需要修改之处。" if lang == "zh" else "No rule found anything to change.")
+        say(message("cli.no_advice").in_lang(lang))
     for remark in analysis.remarks:
-        say("")
-        paragraph(remark.said(lang))
+        say()
+        _paragraph(remark.in_lang(lang))
 
 
-COMMANDS = (analyze_file,)
+def _paragraph(text: str, indent: str = "") -> None:
+    say(textwrap.fill(text, 110, initial_indent=indent, subsequent_indent=indent, break_long_words=False))

@@ -1,148 +1,142 @@
-"""The `run` command: one experiment or program, or a batch of experiments."""
+"""`run`, and what its `--dry-run` shows."""
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator
+from typing import Any
 
 import click
 
-from agent.interfaces.cli.session import Session, command, settings
+from agent.core.costs import money
+from agent.interfaces.cli.options import detach_option, given, host_option, spec_options
+from agent.interfaces.cli.output import caution, counted, labelled, say, table
+from agent.interfaces.cli.runs import report_run
+from agent.interfaces.cli.session import Session, command
+from gpuexp.signature import as_typed
+from gpuexp.units import quantity
 
-if TYPE_CHECKING:
-    from agent.workflows.studies.batch import Batch
+MAX_FILES_SHOWN = 12
+_FITS = {"fits": "Fits", "tight": "May not fit", "too_large": "Too large", "unknown": "Unknown"}
+_DRY_RUN = "This was a dry run: nothing was sent or started."
 
 
-def given(typed: dict[str, Any]) -> dict[str, Any]:
-    """The options that were typed, as the service takes them."""
-    typed = typed | {"modules": [name for word in typed["modules"] for name in word.split(",")]}
-    return {key: value for key, value in typed.items() if value is not False and value not in (None, (), [], {})}
-
-
-@command("run")
+@command
 @click.argument("experiment", metavar="[NAME|FILE]", required=False)
 @click.argument("arguments", metavar="[-- ARGS]", nargs=-1)
-@click.option("--command", metavar="CMD", help="A bash command, run in a copy of the current folder.")
-@click.option("--resume", metavar="ID", help="Start with an ended run's files, and its options.")
-@click.option("--all", "everything", is_flag=True, help="The whole catalog; type it again to go on.")
-@click.option("--group", metavar="NAME", help="One group of the catalog, or a folder in experiments/.")
-@click.option("--fresh", is_flag=True, help="With --all, --group or --repeat: start over.")
-@click.option("--host", metavar="NAME", help="Default: the one chosen with `host use`, else local.")
-@click.option("--set", "parameters", metavar="K=V", multiple=True, callback=settings, help="Set a parameter.")
-@click.option("--size", type=click.Choice(["quick", "full"]), help="Default: full on a GPU, quick on a CPU.")
-@click.option("--timeout", "timeout_s", metavar="SECONDS", type=float, help="Time limit, not counting the queue.")
+@host_option
+@click.option("--dry-run", is_flag=True, help="Only show what would be sent and run, whether it fits, and its cost.")
+@detach_option
+@spec_options()
+@click.option("--all", "everything", is_flag=True, help="Run the whole catalog. Repeat the command to resume.")
+@click.option("--group", metavar="NAME", help="Run one group of the catalog, or a folder in experiments/.")
+@click.option("--repeat", is_flag=True, help="Run an experiment 6 or 18 times, to test if its speed-ups are real.")
 @click.option(
-    "--stall", "stall_minutes", metavar="MINUTES", type=float, help="End it after this long with no output or GPU use."
+    "--margin", "margin_pct", metavar="PCT", type=float, help="With --repeat: ignore smaller gains. Default: 2."
 )
-@click.option("--root", metavar="DIR", help="The folder to send and start in. Default: the script's.")
-@click.option(
-    "--data", metavar="DIR[:PATH]", multiple=True, help="Keep a folder on the host, and link it into the run."
-)
-@click.option("--env", metavar="K=V", multiple=True, callback=settings, help="Set a variable.")
-@click.option("--setup", metavar="BASH", help="Run this first, after the profile's set-up.")
-@click.option(
-    "--metric",
-    "metrics",
-    metavar="NAME=REGEX",
-    multiple=True,
-    callback=settings,
-    help="Read a number and its curve from the log.",
-)
-@click.option("--keep", metavar="KEY", multiple=True, help="Choose a finding for MEMORY.md; globs work.")
-@click.option("--name", help="Give this variant a note and a line of its own.")
-@click.option("--why", metavar="TEXT", help="Record what the run is for.")
-@click.option(
-    "--profile", metavar="[torch|values|nsys|ncu]", is_flag=False, flag_value="torch", help="Find out why it is slow."
-)
-@click.option("--lang", type=click.Choice(["en", "zh"]), help="The note's language.")
-@click.option("--seed", type=int, help="An experiment's seed; a script's GPU_EXPERIMENT_SEED.")
-@click.option("--allow-busy", is_flag=True, help="Start at once on a GPU in use; timings are disturbed.")
-@click.option("--allow-crashes", is_flag=True, help="Succeed even if a child process crashes or a loss is NaN.")
-@click.option("--gpus", metavar="N", type=int, help="GPUs on each node, all for one process. Default: 1.")
-@click.option("--torchrun", is_flag=True, help="Start one process for each GPU, as torchrun does.")
-@click.option("--nodes", metavar="N", type=int, help="Slurm: nodes; needs --torchrun.")
-@click.option("--gpu-type", metavar="TYPE", help="Slurm: such as h100.")
-@click.option("--cpus", metavar="N", type=int, help="Slurm: CPUs on each node. Default: 8 a GPU.")
-@click.option("--memory", metavar="SIZE", help="Slurm: memory on each node, such as 32G.")
-@click.option("--time", metavar="H:MM:SS", help="Slurm: the job's time limit.")
-@click.option(
-    "--module", "--modules", "modules", metavar="NAME", multiple=True, help="Slurm: instead of the profile's."
-)
-@click.option("--repeat", is_flag=True, help="Judge its races over 6 fresh processes, or 18 if need be.")
-@click.option("--margin", "margin_pct", metavar="PERCENT", type=float, help="With --repeat. Default: 2.")
-@click.option("--dry-run", is_flag=True, help="Show what would be sent and run, whether it fits, and its cost.")
-@click.option("--detach", is_flag=True, help="Return once started; `wait` picks it up.")
-def run(session: Session, dry_run: bool, detach: bool, everything: bool, **typed: Any) -> int:
-    """Run an experiment or your own program, and write its note."""
-    from agent.interfaces.cli.compare import repeat
-    from agent.interfaces.cli.output import Terminal
-    from agent.interfaces.cli.plan import show_plan
-    from agent.interfaces.cli.runs import report
+@click.option("--fresh", is_flag=True, help="With --all, --group or --repeat: start over instead of resuming.")
+async def run_command(
+    session: Session, dry_run: bool, detach: bool, everything: bool, repeat: bool, **typed: Any
+) -> int:
+    """Run an experiment or your own program, and write its note.
 
-    if typed["profile"] not in (None, "torch", "values", "nsys", "ncu") and not typed["command"]:
-        rest = [word for word in (typed["experiment"], *typed["arguments"]) if word is not None]
-        if rest == (session.passed_on or []):  # `run --profile train.py`
-            typed |= {"profile": "torch", "experiment": typed["profile"], "arguments": session.passed_on or []}
-    if typed["resume"] and [typed["experiment"], *typed["arguments"]] == session.passed_on:
-        typed |= {"experiment": None, "arguments": session.passed_on}
-    options = given(typed)
-    options["progress"] = Terminal(session)
-    if options.pop("repeat", False):
-        if dry_run or detach or everything or options.keys() & {"group", "arguments"} or "experiment" not in options:
-            raise click.UsageError("--repeat takes one experiment: no count, --all, --group, --detach or --dry-run.")
-        return repeat(session, options)
-    if "margin_pct" in options:
-        raise click.UsageError("--margin goes with --repeat.")
-    if everything or "group" in options:
-        if "experiment" in options or (everything and "group" in options):
-            raise click.UsageError("--all and --group each go alone: with no name and no arguments.")
-        return _plan_batch(session, options) if dry_run else _run_batch(session, {**options, "detach": detach})
+    \b
+      run gpu_benchmark --host a16
+      run train.py --data datasets/mnist -- --epochs 3
+      run --command 'make && ./bench'
+    """
+    options = given(_untangled(typed, session.after_dashes))
+    is_batch = everything or "group" in options
+    if "margin_pct" in options and not repeat:
+        raise click.UsageError("--margin needs --repeat.")
+    if repeat and (dry_run or detach or is_batch or "arguments" in options or "experiment" not in options):
+        raise click.UsageError("--repeat takes one experiment, and no count, --all, --group, --detach or --dry-run.")
+    if is_batch and ("experiment" in options or (everything and "group" in options)):
+        raise click.UsageError("Give only one of --all, --group and an experiment's name.")
+    if is_batch and dry_run:
+        options.pop("fresh", None)
+        plans = await session.service.plan_group(**options)
+        session.show(plans, lambda: _show_plans(plans))
+        return 0
+    if is_batch or repeat:
+        from agent.interfaces.cli.studies import run_batch, run_repeatedly  # A single run needs none of their imports.
+
+        return await (run_repeatedly(session, options) if repeat else run_batch(session, options, detach))
     if "fresh" in options:
-        raise click.UsageError("--fresh goes with --all, --group or --repeat.")
+        raise click.UsageError("--fresh needs --all, --group or --repeat.")
     if not options.keys() & {"experiment", "command", "resume"}:
         raise click.UsageError("Name an experiment or a file to run, or give --command, --resume, --all or --group.")
     if not dry_run:
-        return report(session, session.serve(lambda service: service.run(**options, detach=detach)))
-    plan = session.serve(lambda service: service.plan(**options))
-    session.show(plan, lambda: show_plan(plan))
+        return report_run(session, await session.service.run(**options, detach=detach, progress=session.progress))
+    plan = await session.service.plan(**options, progress=session.progress)
+    session.show(plan, lambda: _show_plan(plan))
     return 0
 
 
-def _plan_batch(session: Session, options: dict[str, Any]) -> int:
-    from agent.interfaces.cli.plan import show_plans
-
-    options = {key: value for key, value in options.items() if key not in ("progress", "fresh")}
-    found = session.serve(lambda service: service.plan_group(**options))
-    session.show(found, lambda: show_plans(found))
-    return 0
-
-
-def _run_batch(session: Session, options: dict[str, Any]) -> int:
-    from agent.workflows.studies.study import RESUME_HINT, StudyStopped
-
-    session.go_on = RESUME_HINT.replace("command", "command without --fresh") if "fresh" in options else RESUME_HINT
-    try:
-        batch = session.serve(lambda service: service.run_group(**options))
-    except StudyStopped as stop:
-        stop.resume_hint = f"The batch is not finished. {session.go_on}"
-        if stop.result.runs and not session.json:
-            _show_batch(session, stop.result)
-        raise
-    session.show(batch.as_json(), lambda: _show_batch(session, batch))
-    return int(bool(batch.failed))
+def _untangled(typed: dict[str, Any], after_dashes: list[str]) -> dict[str, Any]:
+    """Correct click's reading of `run --profile train.py` and of `run --resume ID -- ARGS`."""
+    positional = [word for word in (typed["experiment"], *typed["arguments"]) if word is not None]
+    if positional != after_dashes:  # An experiment was named.
+        return typed
+    if typed["profile"] not in (None, "torch", "values", "nsys", "ncu") and not typed["command"]:
+        return typed | {"profile": "torch", "experiment": typed["profile"], "arguments": after_dashes}
+    return typed | {"experiment": None, "arguments": after_dashes} if typed["resume"] else typed
 
 
-def _show_batch(session: Session, batch: "Batch") -> None:
-    from agent.interfaces.cli.output import say, show_summary
-
-    show_summary(session, [(name, batch.runs.get(name)) for name in batch.experiments])
-    for name, error in batch.errors.items():
-        say(f"{name}: {error}", fg="red")
-    good = [run for run in batch.runs.values() if run.state == "succeeded"]
-    devices = ", ".join(sorted({run.device.name for run in good})) or batch.host
-    earlier = f", {len(batch.earlier)} of them earlier" if batch.earlier else ""
-    say(f"\n{len(good)} of {len(batch.experiments)} succeeded on {devices}{earlier}.")
-    if any(not run.ended for run in batch.runs.values()):
-        say("The same command, without --detach or --fresh, follows the others.")
-    elif batch.failed:
-        say("The same command tries the others again; with --fresh it starts over.")
+def _show_plan(plan: dict[str, Any]) -> None:
+    """Print a plan. A job script gets standard output to itself, so that it can be saved or piped."""
+    for label, text in _plan_lines(plan):
+        labelled(label, text, err=bool(plan["script"]))
+    say(_DRY_RUN, err=bool(plan["script"]))
+    click.echo(plan["script"] or "", nl=False)
 
 
-COMMANDS = (run,)
+def _plan_lines(plan: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    yield "Host", f"{plan['host']} ({plan['endpoint']}), in {plan['workdir']}"
+    if problem := plan["problem"]:
+        yield "Caution", f"The run could not start now. {problem['message']} {problem['hint']}"
+    count = plan["gpus"] * plan["nodes"]
+    yield "Device", f"{count} x {plan['device']['name']}" if count > 1 else plan["device"]["name"]
+    if plan["slurm"] and not plan["script"]:
+        yield "Slurm", " ".join(f"{key}={as_typed(value)}" for key, value in plan["slurm"].items() if value)
+    settings = "".join(f", {name}={as_typed(value)}" for name, value in plan["parameters"].items())
+    yield "Run", f"{plan['experiment']} at {plan['size']} size{settings}" if plan["size"] else plan["program"]
+    yield "Send", _files_to_send(plan)
+    for data in plan["data"]:
+        size = _size(data) if data["files"] else "already on the host, so nothing is sent"
+        yield "Data", f"{data['name']} at {data['at']}: {size}"
+    yield "Memory", f"{_FITS[plan['memory']['verdict']]}. {plan['memory']['reason']}"
+    if cost := plan["cost"]:
+        estimate = cost["estimate"] and f"about {money(cost['estimate'])} if it takes as long as run {cost['from_run']}"
+        most = cost["at_timeout"] and f"{money(cost['at_timeout'])} if it reaches --timeout"
+        yield "Cost", "; ".join(filter(None, [f"{plan['price_per_hour']:g} an hour", estimate, most]))
+
+
+def _size(files: dict[str, Any]) -> str:
+    return f"{counted(files['files'], 'file')}, {quantity(files['bytes'], 'bytes')}"
+
+
+def _files_to_send(plan: dict[str, Any]) -> str:
+    own = sorted((file for file in plan["bundle"] if not file["path"].startswith("kit/")), key=lambda f: -f["bytes"])
+    lines = [f"{_size(plan)} (files that the host already has are skipped)"]
+    for file in own[:MAX_FILES_SHOWN]:
+        lines.append(f"{file['path'].removeprefix('source/')} ({quantity(file['bytes'], 'bytes')})")
+    if len(own) > MAX_FILES_SHOWN:
+        lines.append(counted(len(own) - MAX_FILES_SHOWN, "smaller file"))
+    lines.append(f"{counted(plan['files'] - len(own), 'helper file')} of gpu-experiment")
+    return "\n           ".join(lines)
+
+
+def _show_plans(found: dict[str, Any]) -> None:
+    plans, rows = found["plans"], []
+    for plan in plans:
+        peak, cost = plan["memory"]["peak_bytes"], plan["cost"] and plan["cost"]["estimate"]
+        row = [plan["experiment"], plan["size"], plan["device"]["name"], _FITS[plan["memory"]["verdict"]].lower()]
+        rows.append([*row, peak and quantity(peak, "bytes"), cost and money(cost)])
+    table(["experiment", "size", "device", "memory", "peak memory", "cost last time"], rows)
+    say()
+    for text in dict.fromkeys(f"{p['problem']['message']} {p['problem']['hint']}" for p in plans if p["problem"]):
+        caution(text)
+    for error in found["errors"]:
+        say(f"{error['experiment']}: {error['message']} {error['hint']}", fg="red")
+    if plans:
+        price = f", at {plans[0]['price_per_hour']:g} an hour" if plans[0]["cost"] else ""
+        labelled("Host", f"{plans[0]['host']} ({plans[0]['endpoint']}){price}")
+    say(f"{_DRY_RUN} For one experiment's details: gpu-experiment run NAME --dry-run")

@@ -1,113 +1,105 @@
-"""Commands for runs that exist: `runs`, `status`, `wait`, `fetch`, `logs` and `cancel`."""
+"""Commands for runs that exist, and how a run is shown."""
 
 import sys
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import Any
 
 import click
 
+from agent.core.costs import money, total_cost
+from agent.core.marks import legend
+from agent.core.replies import NOT_A_FILE
+from agent.core.run import Run, State
+from agent.core.text import decode
+from agent.interfaces.cli.options import run_id_argument
+from agent.interfaces.cli.output import MAX_SHOWN, caution, counted, labelled, next_step, say, say_omitted, table
 from agent.interfaces.cli.session import Session, command, print_json
-
-if TYPE_CHECKING:
-    from agent.core.run import Run
-    from agent.service import Service
+from agent.notes.export import findings_csv
+from agent.notes.figures import doubt, figure, spread
+from gpuexp.units import quantity
 
 JSON_LOG_BYTES = 2**20
-_run_id = click.argument("run_id", metavar="ID")
 
 
-def report(session: Session, run: "Run") -> int:
-    """Print the run, and return the exit status that its state calls for."""
-    from agent.interfaces.cli.output import show_run
-
-    session.show(run.as_json(), lambda: show_run(session, run))
-    return int(run.ended and (run.state != "succeeded" or run.verdict == "FAIL"))
-
-
-@command("runs")
-@click.option("--limit", type=click.IntRange(min=1), help="Default: 20; 200 with --json; all with --csv.")
-@click.option("--csv", "as_csv", is_flag=True, help="Print every finding, for a spreadsheet.")
-def runs(session: Session, limit: int | None, as_csv: bool) -> None:
-    """List the newest runs as last seen, without connecting."""
-    from agent.interfaces.cli.output import Terminal, say, table_with_costs
-
-    terminal = Terminal(session)
+@command
+@click.option("--limit", metavar="N", type=click.IntRange(min=1), help="Default: 20; 200 with --json; all with --csv.")
+@click.option("--csv", "as_csv", is_flag=True, help="Print one row for each finding, for a spreadsheet.")
+async def runs_command(session: Session, limit: int | None, as_csv: bool) -> None:
+    """List recent runs, newest first. This does not connect to a host, so a state may be out of date."""
+    if as_csv and session.json:
+        raise click.UsageError("Give either --csv or --json.")
     if as_csv:
-        from agent.notes.export import findings_csv
-
-        if session.json:
-            raise click.UsageError("Give either --csv or --json.")
-        found = session.serve(lambda service: service.runs(limit, progress=terminal))
+        found = await session.service.runs(limit, progress=session.progress)
         return click.echo(findings_csv(found, session.workspace), nl=False)
     limit = limit or (200 if session.json else 20)
-    found = session.serve(lambda service: service.runs(limit + 1, progress=terminal))
-    shown = found[:limit]
-    rows = [(run.id, run.state, run.host, run.device.name) for run in shown]
-    session.show(
-        [run.as_json() for run in shown],
-        lambda: table_with_costs(("id", "state", "host", "device"), rows, shown) if rows else say("No runs yet."),
-    )
+    found = await session.service.runs(limit + 1, progress=session.progress)
+    rows = [(run.id, run.state, run.host, run.device.name, cost_of(run)) for run in found[:limit]]
+    header = ("id", "state", "host", "device", "cost")
+    session.show(found[:limit], lambda: table(header, rows) if rows else say("No runs yet."))
     if len(found) > limit:
-        terminal.notice(f"These are the newest {limit}; --limit shows more.")
+        session.progress.notice(f"These are the newest {limit} runs. Raise --limit to see more.")
 
 
-@command("status")
-@_run_id
-def status(session: Session, run_id: str) -> None:
-    """Ask how a run is doing. ID may be a unique prefix or suffix, or `last`."""
-    report(session, session.serve(lambda service: service.status(run_id)))
+@command
+@run_id_argument
+async def status_command(session: Session, run_id: str) -> None:
+    """Show a run's state and findings. ID is a run's id, its start or its end, or `last`."""
+    report_run(session, await session.service.status(run_id))
 
 
-@command("wait")
+@command
 @click.argument("run_id", metavar="[ID]", required=False)
-@click.option("--all", "everything", is_flag=True, help="Every unfinished run, on every host.")
-def wait(session: Session, run_id: str | None, everything: bool) -> int:
-    """Follow a run to its end, then fetch it and write its note."""
-    from agent.interfaces.cli.output import Terminal, say, show_summary
-
+@click.option("--all", "everything", is_flag=True, help="Wait for every unfinished run, on every host.")
+async def wait_command(session: Session, run_id: str | None, everything: bool) -> int:
+    """Wait for a run to end, then download its results and write its note."""
     if everything == (run_id is not None):
         raise click.UsageError("Give either a run's ID or --all.")
     if run_id is not None:
-        return report(session, session.serve(lambda service: service.wait(run_id, progress=Terminal(session))))
-    found = session.serve(lambda service: service.wait_all(progress=Terminal(session)))
+        return report_run(session, await session.service.wait(run_id, progress=session.progress))
+    found = await session.service.wait_all(progress=session.progress)
     rows = [(f"{run.experiment} ({run.id[-8:]})", run) for run in found]
-    session.show(
-        [run.as_json() for run in found], lambda: show_summary(session, rows) if rows else say("No run is unfinished.")
-    )
+    session.show(found, lambda: show_summary(session, rows) if rows else say("There are no runs to wait for."))
     if any(run.unreachable for run in found):
         return 3
-    return int(any(run.state != "succeeded" or run.verdict == "FAIL" or not run.is_published for run in found))
+    return int(any(_has_failed(run) or not run.is_published for run in found))
 
 
-@command("fetch")
-@_run_id
+@command
+@run_id_argument
 @click.argument("pattern", metavar="[GLOB]", required=False)
-def fetch(session: Session, run_id: str, pattern: str | None) -> None:
-    """Bring back a run's files, in mid-run too. Those that GLOB names may be over the size limit."""
-    from agent.interfaces.cli.output import show_fetched
-
-    async def fetch_and_finish(service: "Service") -> dict[str, Any]:
-        fetched = await service.fetch_files(run_id, pattern)
-        is_over = fetched["state"] not in ("queued", "running")
-        return fetched | ((await service.status(fetched["id"])).as_json() if is_over else {})
-
-    fetched = session.serve(fetch_and_finish)
-    session.show(fetched, lambda: show_fetched(session, fetched))
+async def fetch_command(session: Session, run_id: str, pattern: str | None) -> None:
+    """Download a run's files, even while it is running. With GLOB, download those files whatever their size."""
+    fetched = await session.service.fetch_files(run_id, pattern)
+    if fetched["state"] not in (State.QUEUED, State.RUNNING):
+        fetched |= (await session.service.status(fetched["id"])).as_json()
+    session.show(fetched, lambda: _show_fetched(session, fetched, pattern))
 
 
-@command("cancel")
-@_run_id
-def cancel(session: Session, run_id: str) -> None:
-    """End a run and all its processes. What it has written is kept."""
-    report(session, session.serve(lambda service: service.cancel(run_id)))
+def _show_fetched(session: Session, fetched: dict[str, Any], pattern: str | None) -> None:
+    say(f"{counted(len(fetched['files']), 'file')} in {session.path(fetched['dir'])}/files (run {fetched['state']})")
+    for name in fetched["files"][:MAX_SHOWN]:
+        say(f"  {name}")
+    say_omitted(fetched["files"])
+    for name in fetched["changing"]:
+        caution(f"{name} changed during the download, so it may be incomplete. Fetch it again.")
+    for left in fetched["left"][:MAX_SHOWN]:
+        say(f"Not downloaded: {left['path']} ({left['reason']})", fg="yellow")
+    if pattern is None and any(left["reason"] != NOT_A_FILE for left in fetched["left"]):
+        next_step(f"To download without a size limit: gpu-experiment fetch {fetched['id']} '*'")
 
 
-@command("logs")
-@_run_id
-@click.option("-f", "--follow", is_flag=True, help="Go on until the run ends.")
-def logs(session: Session, run_id: str, follow: bool) -> None:
-    """Print what a run has printed."""
-    from agent.core.text import decode
+@command
+@run_id_argument
+async def cancel_command(session: Session, run_id: str) -> None:
+    """Stop a run and all its processes. Its log and files are kept."""
+    report_run(session, await session.service.cancel(run_id))
 
+
+@command
+@run_id_argument
+@click.option("-f", "--follow", is_flag=True, help="Keep printing until the run ends.")
+async def logs_command(session: Session, run_id: str, follow: bool) -> None:
+    """Print a run's output."""
     end, total = bytearray(), 0
 
     def write(data: bytes) -> None:
@@ -119,12 +111,109 @@ def logs(session: Session, run_id: str, follow: bool) -> None:
             sys.stdout.buffer.write(data)
             sys.stdout.buffer.flush()
 
-    run = session.serve(lambda service: service.copy_log(run_id, write, follow))
+    run = await session.service.copy_log(run_id, write, follow)
     if run.unreachable:
-        print(f"The log may go further on the host. {run.unreachable}", file=sys.stderr)
+        session.progress.notice(f"The host may have more of this log. {run.unreachable}")
     if session.json:
         text = "\n".join(decode(line) for line in bytes(end).split(b"\n"))
         print_json({"id": run.id, "state": run.state, "log": text, "bytes": total, "truncated": total > len(end)})
 
 
-COMMANDS = (runs, status, wait, fetch, logs, cancel)
+def _has_failed(run: Run) -> bool:
+    return run.ended and (run.state is not State.SUCCEEDED or run.verdict == "FAIL")
+
+
+def cost_of(run: Run | None) -> str | None:
+    return money(run.cost) if run and run.cost is not None else None
+
+
+def in_lang(lang: str, en: str | None, zh: str | None) -> str:
+    """Choose between the two languages of a stored text."""
+    return (zh if lang == "zh" else None) or en or ""
+
+
+def report_run(session: Session, run: Run) -> int:
+    """Print a run, and return the exit status for its state."""
+    session.show(run, lambda: show_run(session, run))
+    return int(_has_failed(run))
+
+
+def show_run(session: Session, run: Run) -> None:
+    colour = "green" if run.state is State.SUCCEEDED else "red" if run.ended else "yellow"
+    reason = f" ({run.reason})" if run.reason else ""
+    say(f"\n{run.experiment} on {run.device.name}: {run.state}{reason}", fg=colour, bold=True)
+    if run.retracted:
+        say("This run was retracted, so do not rely on its findings.", fg="yellow")
+    _show_findings(run)
+    _show_advice(run)
+    if run.verdict:
+        say(f"\nVerdict: {run.verdict}", fg={"PASS": "green", "FAIL": "red"}.get(run.verdict, "yellow"), bold=True)
+        rows = [
+            (check.name, check.status, in_lang(run.lang, check.evidence, check.evidence_zh)) for check in run.checks
+        ]
+        table(("check", "status", "evidence"), rows)
+        for check in run.checks:
+            if check.action:
+                say(f"{check.name}: {in_lang(run.lang, check.action, check.action_zh)}", fg="yellow")
+        say()
+    if run.unreachable:
+        caution(f"This state may be out of date. {run.unreachable}")
+    if run.cost is not None:
+        length = quantity(round(run.wall_s or 0, 1), "s")
+        labelled("Cost", f"{money(run.cost)} ({length} at {run.price_per_hour:g} an hour)")
+    if run.note:
+        labelled("Note", session.path(run.note))
+    say(f"Run:     {run.id}" if run.ended else f"Follow it with: gpu-experiment wait {run.id}")
+
+
+def _show_findings(run: Run) -> None:
+    if run.state is State.SUCCEEDED:
+        for sentence in run.conclusions:
+            say(in_lang(run.lang, sentence.text, sentence.text_zh))
+    if shown := run.findings[:MAX_SHOWN]:
+        say("" if run.state is State.SUCCEEDED else "\nThe run did not succeed, so these values stay out of MEMORY.md:")
+        rows = [(f.key, figure(f, run.lang), f"{spread(f)} {doubt(f)}".strip() or None, f.basis) for f in shown]
+        table(("finding", "value", "quartiles", "basis"), rows)
+        say_omitted(run.findings)
+        say()
+    if any(finding.host_bound for finding in shown):
+        say(legend(run.lang), fg="yellow")
+    if run.gates:
+        labelled("Gates", f"{sum(gate.passed for gate in run.gates)} of {len(run.gates)} correctness checks passed")
+
+
+def _show_advice(run: Run) -> None:
+    skipped: dict[str, list[str]] = {}
+    for skip in run.skipped[:MAX_SHOWN]:
+        skipped.setdefault(in_lang(run.lang, skip.reason, skip.reason_zh), []).append(skip.name)
+    for reason, names in skipped.items():
+        labelled("Skipped", f"{', '.join(names)} ({reason})")
+    for warning in run.warnings:
+        caution(in_lang(run.lang, warning.text, warning.text_zh))
+    for advice in run.advice:
+        if advice.place or advice.gain:
+            say("\n" + " · ".join(filter(None, (advice.rule, advice.place, advice.gain))), fg="yellow", bold=True)
+        if advice.evidence != run.reason:  # The first line has the reason.
+            labelled("Why", in_lang(run.lang, advice.evidence, advice.evidence_zh))
+        next_step(in_lang(run.lang, advice.action, advice.action_zh))
+
+
+def show_summary(session: Session, rows: Sequence[tuple[str, Run | None]]) -> None:
+    """Print one line for each of many runs."""
+
+    def cells(run: Run | None) -> list[str | None]:
+        if run is None:
+            return ["not run", None, None, None]
+        first = run.findings[0] if run.findings and run.state is State.SUCCEEDED else None
+        return [
+            f"{run.state} when last seen" if run.unreachable else run.state,
+            None if run.wall_s is None else quantity(round(run.wall_s, 1), "s"),
+            f"{first.key} {figure(first)} ({first.basis})" if first else run.reason and run.reason[:60],
+            run.note and session.path(run.note),
+        ]
+
+    say()
+    lines = [[name, *cells(run), cost_of(run)] for name, run in rows]
+    table(("experiment", "state", "time", "result", "note", "cost"), lines)
+    if (cost := total_cost(run for _, run in rows if run)) is not None:
+        labelled("Cost", money(cost))

@@ -1,44 +1,40 @@
-"""The `search` command."""
+"""`search`. It does without the service, whose imports take longer than a search."""
 
 import gc
-import os
-from typing import Any
 
 import click
 
+from agent.interfaces.cli.output import say
 from agent.interfaces.cli.session import Session, command
+from agent.notes.search import MAX_HITS, SearchResult, search_notebook
+from agent.notes.search.documents import NoteHit, RunHit
 
 
-@command("search")
+@command
 @click.argument("words", metavar="TEXT", nargs=-1, required=True)
-@click.option("--limit", type=click.IntRange(1, 200), default=10, help="Default: 10.")
-def search(session: Session, words: tuple[str, ...], limit: int) -> None:
-    """Search the notes and findings, in English or Chinese, before spending GPU time."""
-    from agent.notes.search import search_notebook  # Without the service, whose imports take longer than a search.
-
+@click.option("--limit", metavar="N", type=click.IntRange(1, MAX_HITS), default=10, help="Results. Default: 10.")
+def search_command(session: Session, words: tuple[str, ...], limit: int) -> None:
+    """Search your notes and findings, in English or Chinese. The answer may be there without another run."""
     gc.disable()  # It would scan every run many times over, in a process that is about to end.
-    found = search_notebook(session.workspace, " ".join(words), limit).as_json()
+    found = search_notebook(session.workspace, " ".join(words), limit)
     session.show(found, lambda: _show(session, found))
 
 
-def _show(session: Session, found: dict[str, Any]) -> None:
-    from agent.core.text import printable
-
-    for hit in found["hits"]:
-        click.secho(printable(hit["title"]), bold=True)
-        lines = [*hit["text"].splitlines()]
-        lines += [f"Caution: {hit['caution']}"] if hit["caution"] else []
-        lines += [f"Without: {', '.join(hit['missing'])}"] if hit["missing"] else []
-        where = os.path.relpath(session.workspace.root / hit["path"])
-        if hit["kind"] == "run":
-            latest = f", one of {hit['runs']} such runs" * (hit["runs"] > 1)
-            where = f"{hit['device']} · {hit['created_at'][:10]}{latest} · {where}"
-        else:
-            where += f":{hit['line']}"
-        click.echo(printable("".join(f"  {line}\n" for line in [*lines, where])))
-    more = found["total"] - len(found["hits"])
-    if more or not found["hits"]:
-        click.echo(f"{more} more; --limit shows them." if more else "Nothing in the notebook matches.")
-
-
-COMMANDS = (search,)
+def _show(session: Session, found: SearchResult) -> None:
+    for hit in found.hits:
+        say(hit.title, bold=True)
+        for line in hit.text.splitlines():
+            say(f"  {line}")
+        if hit.caution:
+            say(f"  Caution: {hit.caution}")
+        if hit.missing:
+            say(f"  Does not mention: {', '.join(hit.missing)}")
+        if isinstance(hit, RunHit):
+            others = f", one of {hit.runs} such runs" if hit.runs > 1 else ""
+            say(f"  {hit.device} · {hit.created_at[:10]}{others} · {session.path(hit.path)}\n")
+        elif isinstance(hit, NoteHit):
+            say(f"  {session.path(hit.path)}:{hit.line}\n")
+    if more := found.total - len(found.hits):
+        say(f"... and {more:,} more. Raise --limit to see them.")
+    elif not found.hits:
+        say("No note or finding matches.")

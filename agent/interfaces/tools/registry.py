@@ -13,38 +13,32 @@ from agent.core.events import Progress
 from agent.core.placeholders import names_in
 from agent.core.secrets import known_secrets, masked
 from agent.core.settings import Strict, validate
-from agent.interfaces.tools.replies import Reply, RunReply
-from agent.runs.policy import ModelPolicy
-from agent.service import Service
+from agent.interfaces.tools.replies import RunReply, ToolReply
+from agent.service import Json, Service
 
 _TRANSLATIONS = {"question_zh", "title_zh", "text_zh", "reason_zh", "action_zh"}
 
 
 @dataclass(frozen=True)
 class Caller:
-    """Who makes one call. With a guard it is a model, which is not trusted."""
+    """Who makes one call. A model, which is not trusted, has the service from `Service.for_model`."""
 
     service: Service
-    guard: ModelPolicy | None = None
     progress: Progress = field(default_factory=Progress)
     deadline_s: float | None = None
     max_chars: int = 7000
-
-    def __post_init__(self) -> None:
-        if self.guard:
-            object.__setattr__(self, "service", self.service.for_model(self.guard.ask, self.guard.may_run))
 
 
 class Effect(Enum):
     """The most that a call can change. MCP clients decide by it whether to ask the user."""
 
     READS = auto()  # Nothing, and it connects to no host.
-    SYNCS = auto()  # It brings our copies, and the pages made from them, up to date with a host. Nothing is lost.
+    SYNCS = auto()  # It updates our copies of runs, and their notes, from a host. Nothing is lost.
     REPLACES = auto()  # It may replace or end something for good. A second call changes nothing more.
     RUNS = auto()  # It starts a script, which can do whatever its account can.
 
 
-Handler = TypeVar("Handler", bound=Callable[[Caller, Any], Awaitable[Reply]])
+Handler = TypeVar("Handler", bound=Callable[[Caller, Any], Awaitable[ToolReply]])
 
 
 @dataclass(frozen=True)
@@ -52,23 +46,23 @@ class Tool:
     name: str
     description: str
     arguments: type[Strict]
-    handler: Callable[[Caller, Any], Awaitable[Reply]]
+    handler: Callable[[Caller, Any], Awaitable[ToolReply]]
     effect: Effect
 
     @property
-    def schema(self) -> dict[str, Any]:
+    def schema(self) -> Json:
         return dict(_lean(self.arguments.model_json_schema()))
 
-    async def call(self, caller: Caller, arguments: object) -> dict[str, Any]:
+    async def call(self, caller: Caller, arguments: object) -> Json:
         if not isinstance(arguments, dict):
             raise UsageError("arguments", f"{self.name} takes a JSON object.", 'Write it like {"key": "value"}.')
-        if caller.guard and names_in(arguments):  # It would be filled from the user's shell.
+        if caller.service.policy.is_model and names_in(arguments):  # It would be filled from the user's shell.
             raise UsageError("secret", "A call cannot hold a secret's placeholder.", "Resume the run, or ask the user.")
         with storage_errors():
             reply = await self._within_deadline(caller, validate(self.arguments, arguments, "arguments", self.name))
-        return _for(caller, _english(reply.model_dump(mode="json")), reply.rest)
+        return _fitted(caller, _english(reply.model_dump(mode="json")), reply.rest)
 
-    async def _within_deadline(self, caller: Caller, arguments: Strict) -> Reply:
+    async def _within_deadline(self, caller: Caller, arguments: Strict) -> ToolReply:
         try:
             async with asyncio.timeout(caller.deadline_s):
                 return await self.handler(caller, arguments)
@@ -97,23 +91,22 @@ class Registry(dict[str, Tool]):
         hint = f"{suggest(name, self)}Tools: {', '.join(self)}."
         raise UsageError("unknown_tool", f"There is no tool {name!r}.", hint)
 
-    async def answer(self, caller: Caller, name: str, arguments: object) -> tuple[dict[str, Any], bool]:
-        """The reply, and whether it is an error: a model should read an error, not be stopped by it."""
+    async def answer(self, caller: Caller, name: str, arguments: object) -> tuple[Json, bool]:
+        """Return the reply, and whether it is an error. A model should read an error, not be stopped by it."""
         try:
             return await self[name].call(caller, arguments), False
         except LabError as error:
             run = {"run_id": error.context["id"], "state": error.context["state"]} if "id" in error.context else {}
             problem = {"kind": error.kind, "message": error.message, "hint": error.hint}
             if error.kind == "parameter":  # The hint is worded for a command line.
-                problem["hint"] += (
-                    " In a tool call, --set values go in `parameters`, and words after -- in `arguments`."
-                )
-            return _for(caller, {**run, "error": problem}), True
+                problem["hint"] += " In a tool call, use `parameters` for --set, and `arguments` for words after --."
+            return _fitted(caller, {**run, "error": problem}), True
 
 
-def _for(caller: Caller, reply: dict[str, Any], rest: Callable[[dict[str, Any]], str] = lambda _: "") -> dict[str, Any]:
-    """Masked for a model, then shortened until it fits. `truncated` names what was, and `next` how to get the rest."""
-    reply = masked(reply, known_secrets(caller.service.workspace)) if caller.guard else reply
+def _fitted(caller: Caller, reply: Json, rest: Callable[[Json], str] = lambda _: "") -> Json:
+    """Mask a reply for a model, and shorten it to fit. `truncated` names the cut fields, and `next` says what to do."""
+    if caller.service.policy.is_model:
+        reply = masked(reply, known_secrets(caller.service.workspace))
     while True:
         whole = reply | {"next": f"{reply['next']} {more}"} if (more := rest(reply)) else reply
         if _size(whole) <= caller.max_chars:
@@ -138,14 +131,14 @@ def _size(value: object) -> int:
 
 
 def _english(value: Any) -> Any:
-    """Translations would double a reply, and a model needs none."""
+    """Drop the translations, which would double a reply."""
     if isinstance(value, dict):
         return {key: _english(item) for key, item in value.items() if key not in _TRANSLATIONS}
     return [_english(item) for item in value] if isinstance(value, list) else value
 
 
 def _lean(schema: Any) -> Any:
-    """A JSON schema without what costs a model tokens and tells it nothing."""
+    """Return a JSON schema without the parts that cost tokens and tell a model nothing."""
     if not isinstance(schema, dict):
         return schema
     options = [option for option in schema.get("anyOf", ()) if option != {"type": "null"}]

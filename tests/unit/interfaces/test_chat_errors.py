@@ -23,17 +23,40 @@ async def failure(service, **options):
 @pytest.mark.parametrize(
     "cut", [OVERLOADED, Failure(500, "Internal"), limited(0), "drop", True], ids=["529", "500", "429", "drop", "end"]
 )
-async def test_a_reply_that_breaks_off_goes_on_and_nothing_happens_twice(service, api, cut):
+async def test_a_reply_that_breaks_off_resumes_and_nothing_happens_twice(service, api, cut):
     look, screen = ("list_runs", {}), Screen()
     api.script = [reply(look), reply(look, cut=cut), reply("The first half", look, cut=cut), reply("and the rest.")]
 
     answer = await send(service, screen=screen)
 
-    assert screen.printed == "The first half\nand the rest.\n" and answer.reply == "The first half\n\nand the rest."
+    assert screen.printed == "The first half\nand the rest.\n"
+    assert answer.reply == "The first half\n\nand the rest."
     assert sum(notice.startswith("→") for notice in screen.notices) == 1 == len(api.results())
     said, asked = (block["text"] for block in api.blocks("text")[-2:])
-    assert api.requests[1] == api.requests[2] and said == "The first half" and "without repeating" in asked
+    assert api.requests[1] == api.requests[2]
+    assert said == "The first half"
+    assert "without repeating" in asked
     assert answer.usage["input_tokens"] == 40
+
+
+@pytest.mark.parametrize("secret", ["plum-tree-river", "plum-tree\nriver-stone"])
+async def test_a_secret_that_arrives_in_pieces_is_printed_masked(service, api, monkeypatch, secret):
+    monkeypatch.setenv("DOOR_PASSWORD", secret)
+    api.script, screen = [reply(f"First line.\nIt is {secret}, I think.\nLast line.")], Screen()
+
+    await send(service, screen=screen)
+
+    assert screen.printed == "First line.\nIt is ***, I think.\nLast line.\n"
+
+
+async def test_a_reply_that_breaks_off_inside_a_secret_shows_and_stores_no_half_of_it(user, service, api):
+    api.script, screen = [reply(f"First line.\nIt is {KEY[:15]}", cut="mid-block"), reply("Done.")], Screen()
+
+    await send(service, screen=screen)
+
+    (transcript,) = user.root.glob("notebook/chats/*.json")
+    assert screen.printed == "First line.\nDone.\n"
+    assert KEY[:15] not in f"{api.requests} {transcript.read_text()}"
 
 
 async def test_retries_back_off_obey_the_server_and_end(service, api):
@@ -42,13 +65,16 @@ async def test_retries_back_off_obey_the_server_and_end(service, api):
 
     error = await failure(service, screen=screen)
 
-    assert api.waits_s == [1, 30, 4, 8] and "Overloaded\nTrying again in 1 s." in screen.notices[0]
-    assert error.exit_status == 3 and "(overloaded_error): Overloaded" in error.message and "--continue" in error.hint
+    assert api.waits_s == [1, 30, 4, 8]
+    assert "Overloaded\nTrying again in 1 s." in screen.notices[0]
+    assert error.exit_status == 3
+    assert "(overloaded_error): Overloaded" in error.message
+    assert "--continue" in error.hint
     assert (await send(service, resume=True)).reply == "Here."
 
 
 @pytest.mark.parametrize(
-    ("refusal", "kind", "status", "step"),
+    ("sent", "kind", "status", "step"),
     [
         (Failure(401, "This key has expired"), "api_key", 2, "ANTHROPIC_API_KEY"),
         (Failure(403, "Request not allowed"), "forbidden", 2, "region"),
@@ -65,13 +91,14 @@ async def test_retries_back_off_obey_the_server_and_end(service, api):
     ],
     ids=lambda value: getattr(value, "message", ""),
 )
-async def test_a_refusal_has_the_servers_words_and_is_not_retried(service, api, refusal, kind, status, step):
-    api.script = [refusal]
+async def test_a_lasting_error_has_the_servers_words_and_is_not_retried(service, api, sent, kind, status, step):
+    api.script = [sent]
 
     error = await failure(service)
 
     assert (error.kind, error.exit_status, len(api.requests)) == (kind, status, 1)
-    assert f"127.0.0.1 said (HTTP {refusal.status}): {refusal.message}" in error.message and step in error.hint
+    assert f"127.0.0.1 said (HTTP {sent.status}): {sent.message}" in error.message
+    assert step in error.hint
 
 
 @pytest.mark.parametrize(
@@ -92,7 +119,9 @@ async def test_other_answers_name_their_cause(service, api, sent, kind, said, st
 
     error = await failure(service)
 
-    assert (error.kind, len(api.requests)) == (kind, 1) and said in error.message and step in error.hint
+    assert (error.kind, len(api.requests)) == (kind, 1)
+    assert said in error.message
+    assert step in error.hint
 
 
 @pytest.mark.parametrize(
@@ -109,12 +138,15 @@ async def test_a_wrong_base_url_is_not_blamed_on_the_model(service, api, monkeyp
 
     error = await failure(service)
 
-    assert error.exit_status == 2 and said in error.message and step in error.hint
+    assert error.exit_status == 2
+    assert said in error.message
+    assert step in error.hint
 
 
-async def test_a_wrong_model_or_key_is_named_and_the_chat_then_goes_on(service, api, monkeypatch):
+async def test_a_wrong_model_or_key_is_named_and_the_chat_then_resumes(service, api, monkeypatch):
     error = await failure(service, model="clod")
-    assert "no model 'clod'" in error.message and "--model" in error.hint
+    assert "no model 'clod'" in error.message
+    assert "--model" in error.hint
 
     with monkeypatch.context() as patch:
         patch.setenv("ANTHROPIC_API_KEY", "wrong")
@@ -130,4 +162,6 @@ async def test_a_server_that_is_down_is_named(service, api):
 
     error = await failure(service)
 
-    assert error.exit_status == 3 and "127.0.0.1 cannot be reached" in error.message and "network" in error.hint
+    assert error.exit_status == 3
+    assert "127.0.0.1 cannot be reached" in error.message
+    assert "network" in error.hint

@@ -1,4 +1,4 @@
-"""A conversation goes on after its surroundings have changed, against a server that checks signed thinking."""
+"""A conversation resumes after its surroundings have changed, against a server that checks signed thinking."""
 
 import asyncio
 import copy
@@ -56,7 +56,8 @@ async def test_the_model_sees_what_changed_between_two_messages(user, service, a
     CHANGES[news](user, monkeypatch)
     answer = await (send(service, "And now?", resume=True) if resume else chat.send("And now?"))
 
-    assert answer.reply == "Still none." and "None yet." in str(api.requests[-1])
+    assert answer.reply == "Still none."
+    assert "None yet." in str(api.requests[-1])
     assert [news in str(request) for request in api.requests] == [False, False, True, True]
 
 
@@ -68,7 +69,8 @@ async def test_thinking_goes_back_while_nothing_changes_and_is_never_stored(user
     await chat.send("second")
 
     assert [block["thinking"] for block in api.blocks(*THINKING)] == ["one", "two", "three"]
-    assert "second" in stored(user) and "thinking" not in stored(user)
+    assert "second" in stored(user)
+    assert "thinking" not in stored(user)
 
 
 @pytest.mark.parametrize(
@@ -100,7 +102,8 @@ async def test_a_reply_that_must_be_edited_does_not_end_the_turn(user, service, 
     answer = await send(service, screen=screen)
 
     assert [block["thinking"] for block in api.blocks(*THINKING)] == ["before", "after"]
-    assert answer.reply.endswith("Done.") and SECRET not in f"{api.requests} {stored(user)} {answer} {screen.notices}"
+    assert answer.reply.endswith("Done.")
+    assert SECRET not in f"{api.requests} {stored(user)} {answer} {screen.notices} {screen.printed}"
 
 
 async def test_a_password_learnt_during_a_turn_is_masked_in_all_that_came_before(user, service, api, monkeypatch):
@@ -114,7 +117,8 @@ async def test_a_password_learnt_during_a_turn_is_masked_in_all_that_came_before
 
     await send(service, f"Try {SECRET}", screen=LoggingIn())
 
-    assert str(api.requests[1]).count(SECRET) == 3 and SECRET not in f"{api.requests[2]} {stored(user)}"
+    assert str(api.requests[1]).count(SECRET) == 3
+    assert SECRET not in f"{api.requests[2]} {stored(user)}"
 
 
 async def test_cutting_a_long_memory_leaves_no_half_of_a_secret(user, service, api):
@@ -123,10 +127,11 @@ async def test_cutting_a_long_memory_leaves_no_half_of_a_secret(user, service, a
 
     await send(service)
 
-    assert "x\n(Cut here" in api.requests[0]["system"][1]["text"] and KEY[:10] not in str(api.requests)
+    assert "x\n(Cut here" in api.requests[0]["system"][1]["text"]
+    assert KEY[:10] not in str(api.requests)
 
 
-async def test_a_chat_interrupted_between_two_calls_goes_on_the_next_day(user, service, api, monkeypatch):
+async def test_a_chat_interrupted_between_two_calls_resumes_the_next_day(user, service, api, monkeypatch):
     class Interrupting(Screen):
         def notice(self, text):
             if "list_hosts" in text:
@@ -138,12 +143,13 @@ async def test_a_chat_interrupted_between_two_calls_goes_on_the_next_day(user, s
     monkeypatch.setattr(briefing, "datetime", Later)
 
     assert (await send(service, resume=True)).reply == "Good morning."
-    assert api.results()[0]["runs"] == [] and "interrupted" in api.results()[1]
+    assert api.results()[0]["runs"] == []
+    assert "interrupted" in api.results()[1]
 
 
 @pytest.mark.parametrize("ending", ["interrupted", "only-thinking"])
-async def test_a_transcript_that_release_22abbdf_wrote_goes_on(user, service, api, monkeypatch, ending):
-    old = (Path(__file__).parents[1] / f"data/chat-22abbdf-{ending}.json").read_text()
+async def test_a_transcript_that_release_22abbdf_wrote_resumes(user, service, api, monkeypatch, ending):
+    old = (Path(__file__).parents[2] / f"data/chat-22abbdf-{ending}.json").read_text()
     user.write("notebook/chats/old.json", old.encode())
     user.write("MEMORY.md", "val_loss 0.25")
     monkeypatch.setenv("DOOR_PASSWORD", SECRET)
@@ -151,8 +157,11 @@ async def test_a_transcript_that_release_22abbdf_wrote_goes_on(user, service, ap
 
     assert (await send(service, "昨晚的训练怎么样了？", resume=True)).reply == "It went well."
 
-    assert '"signature"' in old and SECRET in old and SECRET not in f"{api.requests} {stored(user)}"
-    assert "The door opens with ***" in str(api.requests[0]) and "val_loss 0.25" in str(api.requests[0]["system"])
+    assert '"signature"' in old
+    assert SECRET in old
+    assert SECRET not in f"{api.requests} {stored(user)}"
+    assert "The door opens with ***" in str(api.requests[0])
+    assert "val_loss 0.25" in str(api.requests[0]["system"])
     assert json.loads(stored(user))["format"] == 1
 
 
