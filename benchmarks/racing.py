@@ -11,7 +11,7 @@ PEAK = f"""
 import agent.interfaces.cli.main, atexit, resource
 unit = {1 if sys.platform == "darwin" else 1024}
 atexit.register(lambda: print("peak MB", round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e6)))
-agent.cli.main()
+agent.interfaces.cli.main.main()
 """
 
 

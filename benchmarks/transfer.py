@@ -23,7 +23,7 @@ def main(folder: Path, address: str, port: int, key: Path) -> None:
 
     def push(name: str) -> int:
         """Returns the client's peak memory in MB."""
-        return int(call(sys.executable, "-c", PEAK, "push", "box", name).split()[-1])
+        return int(call(sys.executable, "-c", PEAK, "push", "remote", name).split()[-1])
 
     def reset() -> None:
         call(*ssh, address, f"rm -rf {REMOTE} && mkdir {REMOTE}")
@@ -33,7 +33,7 @@ def main(folder: Path, address: str, port: int, key: Path) -> None:
     for name in ("hosts", "big", "small", *(f"many/{n}" for n in range(100))):
         (folder / name).mkdir(parents=True)
     profile = f'address = "{address}"\nport = {port}\nkey = "{key}"\ndevice = "cpu"\nworkdir = "~/{REMOTE}/work"'
-    (folder / "hosts/box.toml").write_text(profile)
+    (folder / "hosts/remote.toml").write_text(profile)
     (folder / "small/file").write_bytes(os.urandom(10**7))
     with (folder / "big/file").open("wb") as file:
         file.writelines(os.urandom(10**7) for _ in range(100))

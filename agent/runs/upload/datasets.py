@@ -61,7 +61,8 @@ async def push(
 
     async def attempt(client: HostClient) -> dict[str, Any]:
         held = await client.data_look(where, own=True)
-        upload = _Upload(client, where, folder, *await described, context.progress)
+        files, fingerprint = await described
+        upload = _Upload(client, where, folder, files, fingerprint, context.progress)
         if not (held and held.intact and held.fingerprint == upload.fingerprint):
             held = await upload.run()
         counts = {"sent_files": len(upload.queue), "sent_bytes": upload.to_send, "removed_files": upload.removed}
@@ -114,7 +115,7 @@ class _Upload:
             "name": self._name,
             "files": len(self._listing),
             "bytes": sum(stamp[0] for stamp in self._listing.values()),
-            "digest": digest_of({name: entry[1] for name, entry in self._plan.items()}),
+            "digest": await asyncio.to_thread(digest_of, {name: entry[1] for name, entry in self._plan.items()}),
             "fingerprint": self.fingerprint,
             "origin": place_id(self._folder),
         }

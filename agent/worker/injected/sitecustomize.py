@@ -106,7 +106,7 @@ def _report_worker(path: str) -> None:
     """A worker that multiprocessing forks runs no exit handler, so it says what it can at its start."""
     with contextlib.suppress(Exception):
         if sys._getframe(1).f_globals["__name__"] != "multiprocessing.popen_fork":
-            return  # Any other fork may go on to start a CUDA program under the same pid.
+            return  # Any other fork may later start a CUDA program under the same pid.
         torch = sys.modules.get("torch")
         if torch and torch.cuda._is_in_bad_fork():  # It has its parent's device files open, but cannot use CUDA.
             _write(path, idle=True)
