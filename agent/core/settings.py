@@ -114,7 +114,7 @@ def validate(model: type[Model], values: dict[str, Any], kind: str, where: str) 
     key = ".".join(map(str, problem["loc"]))
     if problem["type"] == "extra_forbidden":
         raise UsageError(kind, f"{where}: unknown key {key!r}.", suggest(key, keys) + known)
-    message = problem["msg"].removeprefix("Value error, ")
+    message = problem["msg"].removeprefix("Value error, ").replace("Input should be", "it must be")
     if problem["type"] == "string_unicode":
         message = "it is not UTF-8 text; set the terminal to UTF-8"
     if problem["type"] == "string_pattern_mismatch":  # pydantic's own message is the regular expression.

@@ -36,7 +36,7 @@ def fit(prepared: Prepared, earlier: list[Run]) -> dict[str, Any]:
     answer = {"verdict": "unknown", "fits": None, "peak_bytes": None, "needed_bytes": None}
     known = {"device_bytes": have, "from_run": seen_in}
     if counted is None:
-        return answer | known | {"reason": "Only the catalog's own experiments have been counted."}
+        return answer | known | {"reason": "Memory use is known only for the catalog's experiments."}
     peak = counted["peak_bytes"]
     if other := _not_what_was_counted(prepared):
         reason = f"{other}. With its defaults at full size on one GPU, its tensors peak at {_size(peak)}."

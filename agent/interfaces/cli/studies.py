@@ -8,7 +8,6 @@ import click
 from agent.core.costs import money
 from agent.core.errors import LabError
 from agent.core.marks import marked
-from agent.core.messages import message
 from agent.core.run import Agreement, State
 from agent.interfaces.cli.options import given, host_option, pairs, run_id_argument, spec_options
 from agent.interfaces.cli.output import MAX_SHOWN, caution, counted, labelled, next_step, say, say_omitted, table
@@ -256,7 +255,7 @@ def _show_comparison_advice(found: Comparison) -> None:
         caution(f"A and B give different results for {', '.join(changed[:MAX_SHOWN])}.")
     if any(entry.is_other_checksum for entry in found.findings):
         next_step("If rounding explains the difference, allow for it with --margin KEY=SIZE.")
-    if any(message("compare.one_seed_only").en in (entry.reason or "") for entry in found.findings):
+    if any("compare.one_seed_only" in entry.reason_codes for entry in found.findings):
         next_step("To vary the seed, put {seed} in the script's arguments, or have it read GPU_EXPERIMENT_SEED.")
     if found.kind != "repeat" and any(f.change in ("higher", "lower") and not f.better for f in found.findings):
         next_step("To get a verdict, say which way is better: --better KEY=higher or --better KEY=lower.")

@@ -38,5 +38,5 @@ def test_a_message_inside_a_message_keeps_its_language():
 
     outer = message("compare.results_differ", keys=inner)
 
-    assert outer.en.endswith("identical repeats; identical repeats")
+    assert outer.en.endswith("the same value; every run gave the same value")
     assert outer.zh.endswith("各次重复完全相同；各次重复完全相同")

@@ -57,6 +57,7 @@ class Judged(Stored):
     change: Change | None = None
     reason: str | None = None
     reason_zh: str | None = None
+    reason_codes: list[str] = []  # The parts of `reason`, as entries of the message catalogue.
     a: float | None = None
     b: float | None = None
     # B - A, for a finding that is judged by that.
@@ -81,6 +82,7 @@ class Judged(Stored):
 
     def explain(self, code: str, **values: object) -> None:
         said = message(code, **values)
+        self.reason_codes.append(code)
         self.reason = "; ".join(filter(None, [self.reason, said.en]))
         self.reason_zh = "；".join(filter(None, [self.reason_zh, said.zh]))
 

@@ -92,7 +92,7 @@ def judge_pairs(pairs: Sequence[tuple[Run, Run]], terms: Terms, final: bool) -> 
             _say_if_missing(entry, len(pairs))
         entry.not_finite = [side for side, keys in zip(_SIDES, not_finite, strict=True) if key in keys]
         if sides := entry.not_finite:
-            entry.reason = entry.reason_zh = None  # This explains any values that are missing.
+            entry.reason, entry.reason_zh, entry.reason_codes = None, None, []  # NaN explains any missing values.
             entry.explain("compare.not_finite_in_both" if sides[1:] else "compare.not_finite", side=sides[0])
         judged.append(entry)
     if final:
