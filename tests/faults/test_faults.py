@@ -19,9 +19,10 @@ def test_each_fault_in_the_manual_names_tests_that_exist():
 
     assert rows
     assert all(named)
-    for file, test in (one for row in named for one in row):
-        (path,) = CHECKOUT.glob(f"tests/**/test_{file}.py")
-        assert f"def test_{test}(" in path.read_text(), test
+    sources = {path.stem: path.read_text() for path in CHECKOUT.glob("tests/**/test_*.py")}
+    pairs = [pair for row in named for pair in row]
+    missing = [f"{file}::{test}" for file, test in pairs if f"def test_{test}(" not in sources.get(f"test_{file}", "")]
+    assert missing == []
 
 
 @pytest.mark.slow

@@ -4,6 +4,7 @@ A program gets its own arguments, folder, environment, standard streams and sess
 Usage: forks.py FOLDER PYTHON_ARGUMENT...
 """
 
+import atexit
 import contextlib
 import gc
 import inspect
@@ -179,6 +180,17 @@ def _run(words):
         runpy.run_path(words[0], run_name="__main__")
 
 
+def _exit_quickly(status):
+    """Ends as Python does, but without freeing every preloaded module, which takes longer than a short command."""
+    threading._shutdown()
+    atexit._run_exitfuncs()
+    with contextlib.suppress(OSError, ValueError):  # Python's own exit reports a stream that cannot be flushed.
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(status)
+    sys.exit(status)
+
+
 def _main(folder, *preload):
     gc.disable()
     _run(list(preload))
@@ -188,7 +200,12 @@ def _main(folder, *preload):
     link = _serve(folder)
     if pid := os.fork():
         _report_end(link, pid)
-    _run(_become_program(link))
+    try:
+        _run(_become_program(link))
+    except SystemExit as ended:
+        if not isinstance(ended.code, int):
+            raise
+        _exit_quickly(ended.code)
 
 
 if __name__ == "__main__":
