@@ -51,7 +51,9 @@ class Profile(Strict):
     key: str | None = Field(default=None, description="A private key's path. Default: SSH's own keys.")
     setup: str = Field(default="", max_length=20_000, description="bash to run first; join steps with `&&`.")
     python: str | None = Field(default=None, description="Default: `python3`. Use `python` after `conda activate`.")
-    device: Literal["cuda", "mps", "cpu", "auto"] = Field(description="Default: `cuda` (or ROCm); locally `auto`.")
+    device: Literal["cuda", "mps", "cpu", "auto"] = Field(
+        default="cuda", description="Default: `cuda` (or ROCm); locally `auto`."
+    )
     workdir: str = Field(
         default="~/.gpu-experiment",
         min_length=1,
@@ -97,7 +99,9 @@ class Profile(Strict):
     def _fill_in(cls, values: dict[str, Any]) -> dict[str, Any]:
         values = {key: _normalised(key, value) for key, value in values.items()}
         kind = values.get("kind", "ssh" if "address" in values else "docker" if "image" in values else "local")
-        filled = {"kind": kind, "device": "auto" if kind == "local" else "cuda", **values}
+        filled = {"kind": kind, **values}
+        if kind == "local":
+            filled.setdefault("device", "auto")
         if kind == "docker":
             filled.setdefault("workdir", "/gpu-experiment")
         if isinstance(values.get("address"), str):

@@ -46,7 +46,8 @@ def new_run(
     size = spec.size or ("quick" if found.device == "cpu" else "full")
     likely = min(found.gpus, key=lambda gpu: gpu.state != "free", default=None)
     device = device_of(found.device, likely, found.cpu)
-    if request and not request.gpus and spec.gpus is None and profile.device == "cuda" and directives is None:
+    asks_for_cuda = profile.device == "cuda" and "device" in profile.model_fields_set
+    if request and not request.gpus and asks_for_cuda and spec.gpus is None and directives is None:
         message = f'Host {profile.name} has device = "cuda", but gpus = 0 in [slurm] would make this a CPU run.'
         hint = "Set gpus = 1, with gres = false if the site refuses --gres. For a CPU run, add --gpus 0."
         raise UsageError("slurm", message, hint)

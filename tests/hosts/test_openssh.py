@@ -10,7 +10,7 @@ import pytest
 
 from agent import LabError, Service
 from agent.hosts import channel
-from agent.hosts.transports.ssh import config as ssh_config
+from agent.hosts.transports.ssh import openssh
 from support import eventually, need
 from support.proxy import Proxy
 from support.sshd import OTP_CODE, PASSWORD, USER, free_port, keygen
@@ -131,7 +131,8 @@ async def test_the_users_own_master_is_left_behind_when_its_link_goes_silent(own
 
 
 @pytest.mark.slow
-async def test_a_master_that_died_before_the_command_is_replaced(own_master, service):
+async def test_a_master_that_died_before_the_command_is_replaced(own_master, service, monkeypatch):
+    monkeypatch.setattr(openssh, "CONNECT_TIMEOUT_S", 3)
     own_master.stall()
 
     assert (await service.run("hello.py")).state == "succeeded"
@@ -139,8 +140,9 @@ async def test_a_master_that_died_before_the_command_is_replaced(own_master, ser
 
 
 @pytest.mark.slow
-async def test_slow_start_up_files_do_not_cost_the_users_master(user, box, own_master, service):
-    box.write(".bashrc", f"sleep {2 * ssh_config.CONNECT_TIMEOUT_S + 1}")
+async def test_slow_start_up_files_do_not_cost_the_users_master(user, box, own_master, service, monkeypatch):
+    monkeypatch.setattr(openssh, "CONNECT_TIMEOUT_S", 3)
+    box.write(".bashrc", f"sleep {2 * openssh.CONNECT_TIMEOUT_S + 1}")
 
     assert (await service.run("hello.py")).state == "succeeded"
     assert box.log.count("Accepted") == 1

@@ -125,6 +125,12 @@ def test_a_request_that_cannot_be_met_is_refused(user, cluster):
     assert user.json("run", "job.py", "--gpus", "0")["device"]["kind"] == "cpu"
 
 
+def test_a_profile_with_no_gpus_and_no_device_runs_on_the_cpu(user, cluster):
+    user.profile("cluster", device=None, slurm={"gpus": 0})
+
+    assert user.json("run", "job.py")["device"]["kind"] == "cpu"
+
+
 def test_a_real_sites_sinfo_is_counted_by_node(corpus):
     expected = json.loads((corpus / "expected.json").read_text())["files"]["slurm/sinfo-gres.txt"]
 

@@ -18,14 +18,14 @@ from agent.hosts.client import HostClient
 from agent.hosts.transports.base import Pipe
 from agent.results.records import read_records
 from agent.runs import download
-from agent.worker import frames
+from agent.worker import protocol
 
 HEADERS = st.dictionaries(st.text().filter(lambda key: key != "event"), st.none() | st.integers() | st.text())
 
 
 @given(st.lists(st.tuples(HEADERS, st.binary())), st.integers(1, 50))
 def test_frames_survive_being_cut_anywhere(sent, step):
-    data, decoder = b"".join(frames.encode(*frame) for frame in sent), frames.Decoder()
+    data, decoder = b"".join(protocol.encode(*frame) for frame in sent), protocol.Decoder()
 
     assert [frame for at in range(0, len(data), step) for frame in decoder.feed(data[at : at + step])] == sent
 
@@ -35,33 +35,33 @@ def test_a_header_is_accepted_only_if_it_is_an_object(header):
     expected = None
     with contextlib.suppress(ValueError):
         expected = json.loads(header)
-    decoded = frames.Decoder().feed(len(header).to_bytes(4) + bytes(4) + header + frames.END)
+    decoded = protocol.Decoder().feed(len(header).to_bytes(4) + bytes(4) + header + protocol.END)
 
     if isinstance(expected, dict):
         assert list(decoded) == [(expected, b"")]
     else:
-        with pytest.raises(frames.FrameError):
+        with pytest.raises(protocol.FrameError):
             list(decoded)
 
 
 @pytest.mark.parametrize("header", [b"[]", b'{"event": []}', b'{"error": %b}' % (b"[" * 500 + b"]" * 500)], ids=len)
 def test_a_header_that_its_reader_would_trip_on_is_refused(header):
-    with pytest.raises(frames.FrameError):
-        list(frames.Decoder().feed(len(header).to_bytes(4) + bytes(4) + header + frames.END))
+    with pytest.raises(protocol.FrameError):
+        list(protocol.Decoder().feed(len(header).to_bytes(4) + bytes(4) + header + protocol.END))
 
 
 def test_an_oversized_frame_is_refused_before_it_is_buffered():
-    with pytest.raises(frames.FrameError):
-        list(frames.Decoder().feed(b"\x01" * 8))
+    with pytest.raises(protocol.FrameError):
+        list(protocol.Decoder().feed(b"\x01" * 8))
 
 
 def test_stray_text_is_skipped_between_frames_and_never_taken_for_data():
-    frame, text = frames.encode({"id": 1}, bytes(20)), "\x1b[1m有更新\r\n".encode()
-    assert list(frames.Decoder().feed(text + frame + text + frame)) == [({"id": 1}, bytes(20))] * 2
+    frame, text = protocol.encode({"id": 1}, bytes(20)), "\x1b[1m有更新\r\n".encode()
+    assert list(protocol.Decoder().feed(text + frame + text + frame)) == [({"id": 1}, bytes(20))] * 2
 
     for at in range(1, len(frame)):
-        with contextlib.suppress(frames.FrameError):
-            assert not next(frames.Decoder().feed(frame[:at] + text + frame[at:] + frame), None)
+        with contextlib.suppress(protocol.FrameError):
+            assert not next(protocol.Decoder().feed(frame[:at] + text + frame[at:] + frame), None)
 
 
 @given(st.binary() | st.text('{}[]":,typefindgarowNaN 1').map(str.encode))
@@ -84,7 +84,7 @@ class ScriptedHost:
 
     def write(self, data):
         for header, body in self.replies:
-            self.stdout.feed_data(frames.encode({"id": 0, **header}, body))
+            self.stdout.feed_data(protocol.encode({"id": 0, **header}, body))
 
     async def drain(self):
         pass

@@ -30,13 +30,12 @@ class Answers:
         assert self._ask
         answer = self._ask("".join(filter(str.isprintable, prompt.replace("\n", " "))), secret)
         self.extend_deadline()
-        if secret and not answer.isdecimal():  # A one-time code is spent, and masking it would garble figures.
-            learnt.add(answer)
         return answer
 
     def _once(self, subject: str, prompt: str) -> str | None:
         if self._ask and subject not in self._typed:
             self._typed[subject] = self._prompt(prompt, True)
+            learnt.add(self._typed[subject])
         return self._typed.get(subject)
 
     def forget(self, subject: str) -> None:
@@ -73,7 +72,10 @@ class Answers:
     def second_factor(self, prompt: str, echo: bool) -> str:
         name = self.profile.name
         if self._ask:
-            return self._prompt(f"{self.profile.endpoint}: {prompt} ", not echo)
+            answer = self._prompt(f"{self.profile.endpoint}: {prompt} ", not echo)
+            if not echo and not answer.isdecimal():  # A one-time code is spent, and masking it would garble figures.
+                learnt.add(answer)
+            return answer
         message = f"Host {name} asks for a one-time code or second factor ({prompt[:80]!r})."
         hint = f'Run `gpu-experiment check {name}` at a terminal. With client = "openssh", later commands share it.'
         raise HostError("login", message, hint)

@@ -123,12 +123,18 @@ class AsyncSsh(Ssh):
     async def _open_session(self, command: str) -> "asyncssh.SSHClientProcess[bytes]":
         # With `SendEnv` in ~/.ssh/config, a password's variable would otherwise reach the run.
         create = partial(self._connections[-1].create_process, command, encoding=None, request_pty=False, send_env=[])
+        asyncio.get_running_loop().call_soon(self._acknowledge_promptly)  # Once the request has been sent.
         for _ in range(10):
             # With MaxSessions 1, the server may not yet have let go of the session before this one.
             with suppress(asyncssh.ChannelOpenError):
                 return await create()
             await asyncio.sleep(0.1)
         return await create()
+
+    def _acknowledge_promptly(self) -> None:
+        """Turn off the 40 ms delay of ACKs on Linux. Before a session, sshd sends a packet only after the last ACK."""
+        with suppress(AttributeError, IndexError, OSError):
+            self._connections[0].get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 1)
 
     async def close(self) -> None:
         while self._connections:

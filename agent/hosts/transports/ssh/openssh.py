@@ -32,8 +32,6 @@ class OpenSsh(Ssh):
         super().__init__(hops, state)
         self._profile, settings = hops[-1].profile, hops[-1].settings
         self._pipe: Pipe | None = None
-        # Passwords are left out, since `SendEnv` would pass them to the host.
-        self._env = without_passwords(state.workspace)
         self._options = flags(RequestTTY="no", RemoteCommand="none", ClearAllForwardings="yes", ForwardAgent="no")
         self._options += flags(ForwardX11="no", **{k: v for k, v in _NOT_INTERACTIVE.items() if k in settings})
 
@@ -50,6 +48,11 @@ class OpenSsh(Ssh):
             self._master, self._socket = "shared", str(_private_folder() / name[:20])
         else:
             self._use_private_master()
+
+    @property
+    def _env(self) -> dict[str, str]:
+        """Leaves out passwords, including one that the login has just learnt. `SendEnv` would pass them on."""
+        return without_passwords(self._state.workspace)
 
     def _use_private_master(self) -> None:
         self._master, self._socket = "private", str(_private_folder() / os.urandom(10).hex())
