@@ -26,11 +26,9 @@ from agent.runs.context import Context
 from agent.runs.policy import ModelPolicy, Policy
 from agent.runs.prepare import Program
 from agent.workflows import host as hosts
-from agent.workflows import monitor, retract
+from agent.workflows import monitor
 from agent.workflows import plan as plans
-from agent.workflows import report as reports
 from agent.workflows import run as runs
-from agent.workflows import validate as validation
 from agent.workflows.studies import batch, verify
 from agent.workflows.studies.compare.record import Comparison
 from agent.workflows.studies.compare.request import compare, repeat
@@ -132,8 +130,8 @@ class Service:
         **options: Any,
     ) -> Run:
         """Test every GPU of a host. The run has `verdict` and `checks`."""
-        options = await validation.options_for(self._context(progress), host, minutes, options)
-        return await self.run(validation.EXPERIMENT, host, progress=progress, **options)
+        options = await runs.validation_options(self._context(progress), host, minutes, options)
+        return await self.run(runs.VALIDATION, host, progress=progress, **options)
 
     @_operation
     async def wait(self, run_id: str, *, progress: Progress | None = None) -> Run:
@@ -174,7 +172,7 @@ class Service:
     async def report(self, run_id: str, *, bundle: str | os.PathLike[str] | None = None) -> Json:
         """Return a run with its `usage` and `advice`. With `bundle`, also pack them in that .tar.gz."""
         return (
-            await asyncio.to_thread(reports.report_usage, await self.status(run_id), self.workspace, bundle)
+            await asyncio.to_thread(monitor.report_usage, await self.status(run_id), self.workspace, bundle)
         ).as_json()
 
     # Studies
@@ -289,7 +287,7 @@ class Service:
     @_operation
     async def forget(self, run_id: str, *, undo: bool = False, progress: Progress | None = None) -> Run:
         """Retract a run's findings, or give up on a run whose host is gone. Nothing is deleted."""
-        return await retract.forget(self._context(progress), run_id, undo)
+        return await runs.forget(self._context(progress), run_id, undo)
 
     @_operation
     async def analyze(self, path: str | os.PathLike[str]) -> Json:

@@ -18,7 +18,8 @@ from pathlib import Path
 
 from agent import Service
 from agent.results.records import read_records
-from agent.workflows.studies.compare.rule import DEFAULT_MARGIN_PCT, FIRST_LOOK, LAST_LOOK, Change, estimate
+from agent.workflows.studies.compare.record import DEFAULT_MARGIN_PCT, Change
+from agent.workflows.studies.compare.statistics import FIRST_LOOK, LAST_LOOK, estimate
 
 RACE_PROCESSES, SCRIPT_ROUNDS, TRIALS = 72, 108, 4000
 # The slowdowns are extra work, so their true size is known.

@@ -13,7 +13,7 @@ from agent import Service
 from agent.core.run import Run
 from agent.core.store import RunStore
 from agent.core.workspace import Workspace
-from agent.notes.index import Index, save_index
+from agent.notes.memory import Index, save_index
 from agent.notes.notebook import Notebook
 
 ROUNDS, EXPERIMENTS = 11, 30

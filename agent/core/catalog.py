@@ -1,10 +1,12 @@
-"""Finds experiments and scripts, and reads them without running them."""
+"""Finds experiments and scripts, reads them without running them, and creates new ones."""
 
 import ast
 import codecs
+import keyword
 import os
 import re
 import shlex
+import sys
 import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -25,6 +27,10 @@ Kind = Literal["python", "shell", "cuda", "command"]
 SUFFIXES: dict[str, Kind] = {".py": "python", ".cu": "cuda"}
 SUFFIXES |= dict.fromkeys((".sh", ".bash", ".sbatch", ".slurm"), "shell")
 SETTINGS_SUFFIXES = (".yaml", ".yml", ".toml", ".ini", ".cfg", ".gin")
+
+TEMPLATE = "notebook/templates/experiment.py"
+# A script's folder leads its sys.path, so a file with such a name would hide the module from its neighbours too.
+_IMPORTED = {"torch", "gpuexp", "numpy", "triton", "sympy", "sitecustomize", *sys.stdlib_module_names}
 
 
 @dataclass(frozen=True)
@@ -253,3 +259,31 @@ def _describe(path: Path) -> dict[str, Any]:
             for name, parameter in script.signature.parameters.items()
         },
     }
+
+
+def new_experiment(workspace: Workspace, wanted: str) -> Path:
+    """Write a first experiment of the user's own, from a template."""
+    from agent.core.settings import read_text  # It loads pydantic, which `list` does without.
+
+    name = wanted.removesuffix(".py")
+    if not (name.isidentifier() and name[0] != "_" and len(name) <= 60):
+        near = "_".join(re.findall(r"[^\W_]+", name))[:60]
+        hint = f"Try: gpu-experiment new {near if near.isidentifier() else 'my_experiment'}"
+        message = f"{wanted[:80]!r} is not a valid name: start with a letter, and use up to 60 letters, digits or _."
+        raise UsageError("name", message, hint)
+    if name in _IMPORTED or keyword.iskeyword(name):
+        message = f"{name} is the name of a Python module or keyword, so an experiment cannot have it."
+        raise UsageError("name", message, f"Try: gpu-experiment new {name}_speed")
+    path = workspace.experiments / f"{name}.py"
+    taken = [paths[0] for other, paths in by_name(workspace).items() if other.casefold() == name.casefold()]
+    if os.path.lexists(path):
+        taken.append(path)
+    if taken:
+        hint = f"Choose another name, or run that one: gpu-experiment run {taken[0].stem}"
+        raise UsageError("exists", f"There is already an experiment {workspace.relative(taken[0])}.", hint)
+    own = workspace.root / TEMPLATE
+    source = read_text(own if own.is_file() else asset(TEMPLATE))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("x", encoding="utf-8") as file:
+        file.write(source)
+    return path

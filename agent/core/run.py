@@ -1,7 +1,8 @@
-"""A run as it is stored in `notebook/runs/ID/run.json`."""
+"""A run as it is stored in `notebook/runs/ID/run.json`, and what runs cost."""
 
 import hashlib
 import json
+from collections.abc import Iterable
 from datetime import datetime
 from enum import StrEnum
 from typing import Any, Literal, Self
@@ -323,3 +324,26 @@ class Run(Stored):
 
     def as_json(self) -> dict[str, Any]:
         return self.model_dump(mode="json") | ({"unreachable": self.unreachable} if self.unreachable else {})
+
+
+def total_cost(runs: Iterable[Run]) -> float | None:
+    """Add up the runs' costs. Time that runs share on one host counts once, except on Slurm, which charges each job."""
+    costs, paid_until = [], dict[str, float]()
+    for run in sorted(runs, key=lambda run: run.started_at or run.created_at):
+        if run.cost is None:
+            continue
+        share = 1.0
+        if run.started_at and run.wall_s and not run.job_id:
+            start = run.started_at.timestamp()
+            paid_s = max(paid_until.get(run.host, start) - start, 0)
+            share = max(1 - paid_s / run.wall_s, 0)
+            paid_until[run.host] = start + max(paid_s, run.wall_s)
+        costs.append(share * run.cost)
+    return sum(costs) if costs else None
+
+
+def money(amount: float) -> str:
+    """Format a cost to the cent, or more finely for a short run, which would otherwise look free."""
+    if 0 < amount < 0.0001:
+        return "<0.0001"
+    return f"{amount:.4f}" if 0 < amount < 0.1 else f"{amount:,.2f}"

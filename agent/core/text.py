@@ -29,6 +29,15 @@ def printable(text: str) -> str:
     return _ESCAPES.sub("", text)
 
 
+def counted(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def excerpt(line: str, start: int, chars: int) -> str:
+    """Return part of a line, with an ellipsis at each end that was cut."""
+    return ("…" if start else "") + line[start : start + chars] + ("…" if start + chars < len(line) else "")
+
+
 def _as_shown(line: bytes) -> str:
     """Return one line as a terminal would finally show it."""
     text = printable(decode(line.rstrip(b"\r").rpartition(b"\r")[2])).rstrip()

@@ -7,9 +7,9 @@ from typing import Any
 
 from agent.core.errors import HostError, LinkLost
 from agent.hosts.transports.base import Pipe
-from agent.worker import frames
+from agent.worker import protocol
 
-SILENCE_S = 4 * frames.HEARTBEAT_S
+SILENCE_S = 4 * protocol.HEARTBEAT_S
 CALL_TIMEOUT_S = 300
 
 # Runs before the next frame is read, so a slow disk holds the host back instead of filling memory.
@@ -35,7 +35,7 @@ class Channel:
         if not self.is_open:
             raise self._lost("it had closed")
         number, reply = next(self._numbers), asyncio.get_running_loop().create_future()
-        self._pipe.write(frames.encode({"id": number, "op": operation, "args": arguments}, body))
+        self._pipe.write(protocol.encode({"id": number, "op": operation, "args": arguments}, body))
         self._calls[number] = reply, on_event
         reply.add_done_callback(lambda _: self._forget(number, reply))
         return reply
@@ -61,10 +61,10 @@ class Channel:
         if not reply.cancelled():
             reply.exception()  # A pipelined call may fail after its caller has given up.
         if self._calls.pop(number, None) and self.is_open:
-            self._pipe.write(frames.encode({"stop": number}))
+            self._pipe.write(protocol.encode({"stop": number}))
 
     async def _read(self) -> None:
-        decoder, why = frames.Decoder(), "it was closed"
+        decoder, why = protocol.Decoder(), "it was closed"
         try:
             while True:
                 async with asyncio.timeout(SILENCE_S):
@@ -75,7 +75,7 @@ class Channel:
                     self._deliver(header, body)
         except TimeoutError:
             why, self._pipe.went_silent = f"it was silent for {SILENCE_S} s", True
-        except frames.FrameError as error:
+        except protocol.FrameError as error:
             why = str(error)
         finally:
             for reply, _ in self._calls.values():

@@ -35,11 +35,11 @@ from agent.core.slurm import Slurm
 from agent.hosts.channel import Channel, OnEvent
 from agent.hosts.slurm import DEFINE_MODULE
 from agent.worker.files.versions import OF_A_PROJECT as OF_A_PROJECT
-from agent.worker.frames import CHUNK_BYTES, MAX_HEADER_BYTES, most_values
-from agent.worker.masker import WITHHELD as WITHHELD
+from agent.worker.protocol import CHUNK_BYTES, MAX_HEADER_BYTES, most_values
 from agent.worker.protocol import HookOrder as HookOrder
 from agent.worker.protocol import JobOrder as JobOrder
 from agent.worker.protocol import RunOrder as RunOrder
+from agent.worker.secrets import WITHHELD as WITHHELD
 
 # A larger script is named by its digest first, since the host may have it from an earlier run.
 INLINE_SCRIPT_BYTES = 2**16

@@ -1,20 +1,35 @@
-"""Finds which of the files that a run used have changed."""
+"""What has changed since a run: the files that it used, and its findings when it is run again.
 
+Findings must match exactly, or for timings within a tolerance. The runs are unpaired, so this is coarse on purpose.
+Whether a difference of a few percent is real is for `compare`.
+"""
+
+import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from statistics import median_low
 
 import gpuexp
 from agent.core import catalog
 from agent.core.errors import UsageError
 from agent.core.files import list_files
-from agent.core.run import Run
+from agent.core.messages import Message, joined, message
+from agent.core.run import Agreed, Agreement, Finding, Remark, Run
+from agent.core.spec import same_work
 from agent.core.store import RunStore
 from agent.core.workspace import Workspace
+from agent.notes.figures import both_figures
+from agent.results.findings import matches_any, sounds_timed
 
 _IMPORT = re.compile(
     r"^[ \t]*(?:from[ \t]+\S+[ \t]+import[ \t]*\([^)]*|(?:from|import)[ \t].*)|-m[ \t]+\S+", re.MULTILINE
 )
+
+TOLERANCE = 0.25  # The least slowdown that separate processes show reliably.
+START_UP_S = 2  # Starting Python and importing torch can vary by this much, whatever the script.
+ROUNDING, OTHER_DEVICE = 1e-9, 1e-3  # Another device adds in another order.
+NAMED = 3  # How many findings a warning names.
 
 
 def changed_since(run: Run, workspace: Workspace) -> list[str]:
@@ -83,3 +98,140 @@ def _is_asked_for(path: Path, imported: set[str], named: set[str]) -> bool:
 def _is_same(stored: Path, today: Path) -> bool:
     """Compare two files, ignoring line endings."""
     return today.is_file() and stored.read_bytes().replace(b"\r\n", b"\n") == today.read_bytes().replace(b"\r\n", b"\n")
+
+
+def timings_of(run: Run) -> set[str]:
+    """Return the keys of findings that depend on timing. For a plain script, guess from the name and unit."""
+    timed = {
+        f.key for f in run.findings if f.low is not None or (f.basis in ("measured", "reported") and sounds_timed(f))
+    }
+    if not timed - {"wall_time"}:
+        return timed
+    # A ratio, a share or a formula beside timings is most often computed from them.
+    return timed | {
+        f.key
+        for f in run.findings
+        if isinstance(f.value, float)
+        and not f.unit.startswith(("bytes", "nats"))
+        and (f.unit in ("x", "%") or f.basis == "modelled" or sounds_timed(f))
+    }
+
+
+def judge(run: Run, reruns: Sequence[Run], tolerance: float = TOLERANCE, varies: Sequence[str] = ()) -> list[Agreement]:
+    """Compare each finding with the reruns'. `varies` are further keys, or globs, to treat as timings."""
+    timings, results = timings_of(run), [{f.key: f for f in rerun.findings} for rerun in reruns]
+    elsewhere = any(rerun.device.name != run.device.name for rerun in reruns)
+    disturbed = any(one.disturbed for one in (run, *reruns))
+    judged = []
+    for stored in run.findings:
+        again = [result[stored.key] for result in results if stored.key in result]
+        if len(again) < len(reruns):
+            judged.append(agreement(stored, None, 0, "differs", message("verify.not_reported")))
+            continue
+        if stored.key in timings or matches_any(stored.key, list(varies)):
+            judged.append(_timing(stored, again, tolerance, elsewhere and stored.key in timings, disturbed))
+        else:
+            judged.append(_exact(stored, again, OTHER_DEVICE if elsewhere and isinstance(stored.value, float) else 0))
+        judged[-1].rerun_host_bound = any(f.host_bound for f in again)
+    return judged
+
+
+def agreement(stored: Finding, value: float | None, tolerance: float, verdict: Agreed, why: Message) -> Agreement:
+    return Agreement(
+        key=stored.key,
+        unit=stored.unit,
+        stored=stored.value,
+        stored_host_bound=stored.host_bound,
+        rerun=value,
+        tolerance=tolerance,
+        verdict=verdict,
+        reason=why.en,
+        reason_zh=why.zh,
+    )
+
+
+def _reason(code: str, stored: float, value: float, tolerance: float) -> Message:
+    change = f"{100 * (value - stored) / abs(stored):+.3g}%" if stored else f"{value:+.3g}"
+    return message(code, change=change, tolerance=f"{100 * tolerance:g}%", seconds=START_UP_S)
+
+
+def _exact(stored: Finding, again: list[Finding], tolerance: float) -> Agreement:
+    value = max((f.value for f in again), key=lambda value: abs(value - stored.value))
+    is_count = isinstance(value, int) and isinstance(stored.value, int)
+    verdict: Agreed
+    if value == stored.value or (not is_count and math.isclose(value, stored.value, rel_tol=ROUNDING)):
+        verdict, code = "reproduced", "verify.identical"
+    elif abs(value - stored.value) <= tolerance * abs(stored.value):
+        verdict, code = "reproduced", "verify.rounding"
+    else:
+        verdict, code = "differs", "verify.not_identical"
+    return agreement(stored, value, tolerance, verdict, _reason(code, stored.value, value, tolerance))
+
+
+def _timing(stored: Finding, again: list[Finding], tolerance: float, elsewhere: bool, disturbed: bool) -> Agreement:
+    value = median_low(f.value for f in again)
+    gap = abs(value - stored.value)
+    low = min(f.value if f.low is None else f.low for f in again)
+    high = max(f.value if f.high is None else f.high for f in again)
+    own_low, own_high = (stored.value if edge is None else edge for edge in (stored.low, stored.high))
+    verdict: Agreed
+    if not gap:
+        verdict, code = "reproduced", "verify.identical"
+    elif elsewhere:
+        verdict, code = "unclear", "verify.other_device"
+    elif gap <= tolerance * min(abs(value), abs(stored.value)):  # Of the smaller, so a time and its rate agree.
+        verdict, code = "reproduced", "verify.within_tolerance"
+    elif stored.key == "wall_time" and gap <= START_UP_S:
+        verdict, code = "reproduced", "verify.start_up"
+    elif disturbed:
+        verdict, code = "unclear", "verify.disturbed"
+    elif low <= own_high and own_low <= high:
+        verdict, code = "unclear", "verify.overlapping"
+    else:
+        verdict, code = "differs", "verify.beyond_tolerance"
+    return agreement(stored, value, tolerance, verdict, _reason(code, stored.value, value, tolerance))
+
+
+def differences(run: Run, later: Run) -> list[Remark]:
+    """Return what changed between two runs, and may explain why they disagree."""
+    return [Remark.of(change) for change in _explanations(run, later)]
+
+
+def _explanations(run: Run, later: Run) -> Iterator[Message]:
+    then, now = (one.environment | {"device": one.device.name} for one in (run, later))
+    products = {"torch": "torch", "python": "Python", "cuda": "CUDA"}
+    for key in ("device", *products, "driver", "threads"):
+        if then.get(key) and now.get(key) and then[key] != now[key]:
+            name = products.get(key) or message(f"verify.{key}")
+            yield message("verify.environment_changed", name=name, then=then[key], now=now[key])
+    if run.source.sha256 != later.source.sha256:
+        yield message("verify.source_changed")
+    for old, new in zip(run.data, later.data, strict=False):
+        if old.digest != new.digest:
+            yield message("verify.data_changed", name=new.name)
+
+
+def contradiction(earlier: Run, run: Run, store: RunStore) -> Remark | None:
+    """Return a warning if `run` had the same settings as `earlier`, but different findings."""
+    judged = judge(earlier, [run]) if same_work(earlier, run) else []
+    differing = [one for one in judged if one.verdict == "differs" and one.rerun is not None]
+    if not differing:
+        return None
+    named = [_described(one) for one in differing[:NAMED]]
+    if len(differing) > NAMED:
+        named.append(message("verify.more", count=len(differing) - NAMED))
+    sentences = [
+        message("verify.contradiction", run=earlier.id[-8:], findings=joined(named)),
+        *_explanations(earlier, run),
+    ]
+    if files := changed_between(earlier, run, store):
+        sentences.append(message("verify.files_changed", files=", ".join(files[:10])))
+    if any(one.tolerance for one in differing):
+        sentences.append(message("verify.timing_noise"))
+    return Remark.of(joined(sentences, " ", ""))
+
+
+def _described(one: Agreement) -> Message:
+    then, now = (Message("", en, zh) for en, zh in zip(both_figures(one), both_figures(one, "zh"), strict=True))
+    reason = Message("", one.reason, one.reason_zh)
+    return message("verify.finding_changed", key=one.key, then=then, now=now, reason=reason)

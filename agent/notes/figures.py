@@ -1,6 +1,6 @@
 """How a finding or a table's cell is written, in notes and at the terminal."""
 
-from agent.core.marks import marked
+from agent.core.messages import marked
 from agent.core.run import Agreement, Finding
 from agent.results.records import Cell
 from gpuexp.units import digits, quantity, scale_for

@@ -1,6 +1,7 @@
-"""The Jinja environment: a workspace's templates first, then the shipped ones."""
+"""Renders templates into Markdown: a workspace's own first, then the shipped ones."""
 
 import os
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -9,18 +10,50 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
 from agent.core.errors import UsageError
-from agent.core.marks import legend, marked
-from agent.core.messages import message
+from agent.core.messages import legend, marked, message
 from agent.core.secrets import known_secrets, masked
+from agent.core.text import printable
 from agent.core.workspace import Workspace, asset
-from agent.notes import markdown
 from agent.notes.figures import both_figures, doubt, figure, spread
-from agent.notes.markdown import Markdown
 from gpuexp.signature import as_typed
 from gpuexp.units import quantity
 
 if TYPE_CHECKING:
     from jinja2 import BytecodeCache
+
+_SPECIAL = re.compile(r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])|&(?=#?\w+;)|^[#>]|^[-+](?=\s)|^[-=](?=[-=]+$)")
+
+
+class Markdown(str):
+    """Text that is already safe to print. Whatever else a template prints is escaped."""
+
+
+def _one_line(value: object) -> str:
+    return " ".join(printable(str(value).replace("\r", " ")).split())
+
+
+def escape(value: object) -> str:
+    if isinstance(value, Markdown):
+        return value
+    return "" if value is None else _SPECIAL.sub(r"\\\g<0>", _one_line(value)).replace("<", "&lt;")
+
+
+def _fence(text: str, shortest: int) -> str:
+    return "`" * max(shortest, max(map(len, re.findall("`+", text)), default=0) + 1)
+
+
+def code_span(value: object) -> Markdown:
+    """Return an inline code span that is safe in a table too."""
+    text = _one_line(value)
+    if not text or "|" in text or "<" in text:  # A table cell ends at a bar even inside backticks.
+        return Markdown(escape(text))
+    fence = _fence(text, 1)
+    return Markdown(f"{fence}{text}{fence}" if len(fence) == 1 else f"{fence} {text} {fence}")
+
+
+def code_block(text: str, language: str = "text") -> Markdown:
+    fence = _fence(text, 3)
+    return Markdown(f"{fence}{language}\n{printable(text)}\n{fence}")
 
 
 def _in_chinese(word: str) -> str:
@@ -59,7 +92,7 @@ def renderer(workspace: Workspace, own_templates: bool = True) -> Callable[..., 
         """Mask and escape a printed value. The host masks the log, but not records or file names."""
         if isinstance(value, Markdown):
             return Markdown(masked(value, secrets))
-        return markdown.escape(masked(value, secrets))
+        return escape(masked(value, secrets))
 
     def in_its_language(write: Callable[..., object]) -> Callable[..., object]:
         """Make a filter that uses the page's language, unless it is given another."""
@@ -76,8 +109,8 @@ def renderer(workspace: Workspace, own_templates: bool = True) -> Callable[..., 
         lstrip_blocks=True,
     )
     environment.filters.update(
-        code=markdown.code,
-        block=markdown.block,
+        code=code_span,
+        block=code_block,
         figure=in_its_language(figure),
         both_figures=in_its_language(both_figures),
         marked=in_its_language(marked),

@@ -1,10 +1,11 @@
-"""Turns the numbers in a script's files and log into `reported` findings."""
+"""Turns the numbers in a script's files and log into `reported` findings, and guesses from a key what it means."""
 
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import Literal
 
 from agent.core.files import list_files
 from agent.core.messages import Message, message
@@ -17,9 +18,35 @@ from agent.results.readers.base import MAX_KEY_CHARS, Reader, ReadOptions
 from agent.worker.files.stream import RESULT_WORDS
 from agent.worker.folder import UNSURE
 from agent.worker.secrets import is_password
+from gpuexp.units import meaning_of, mentions_timing
+
+Direction = Literal["higher", "lower"]
 
 MAX_FINDINGS = 500
 _SETTINGS = re.compile("config|args|param|vocab|token|checkpoint|predict|submission|配置", re.IGNORECASE)
+
+
+def direction(finding: Finding) -> Direction | None:
+    if finding.better or finding.basis != "reported":
+        return finding.better
+    return implied_by(finding.key)
+
+
+def implied_by(key: str) -> Direction | None:
+    meaning = meaning_of(key)
+    return meaning.better if meaning else None
+
+
+def sounds_timed(finding: Finding) -> bool:
+    return mentions_timing(f"{finding.key}_{finding.unit}")
+
+
+def is_speed(finding: Finding) -> bool:
+    """Return whether the finding can be a time or a rate. A loss, an accuracy or a speed-up cannot."""
+    meaning = meaning_of(finding.key)
+    if meaning and meaning.better and (not meaning.is_timing or meaning.unit == "x"):
+        return False
+    return re.fullmatch(r"|[mu]?s(/.+)?|.+/s|TFLOPS", finding.unit) is not None
 
 
 def matches_any(key: str, patterns: list[str]) -> bool:

@@ -1,17 +1,31 @@
 """`run --profile`: puts the profiler in the command line, and analyses its files once the run has ended."""
 
 import functools
+import re
 import shlex
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Literal
 
 from agent.core.errors import UsageError
-from agent.core.messages import message
+from agent.core.messages import Message, message
 from agent.core.run import Advice, Remark, Run, State
 from agent.core.settings import settings_of_run
 from agent.core.text import tail
 from agent.results.analysis import Analysis, Limits, analyze
-from agent.results.analysis.nsight import commands
 from agent.worker.folder import OWN
+
+Tool = Literal["nsys", "ncu"]
+MAX_LAUNCHES = 40  # ncu replays each launch dozens of times.
+_PLAIN_NUMBERS = ("env", "LC_ALL=C")  # For exports only: the program keeps its locale.
+_ERRORS = {
+    "profiling.counters_restricted": "ERR_NVGPUCTRPERM",
+    "profiling.counters_busy": "driver resource was unavailable",
+    "profiling.unsupported": (
+        "Profiling is not supported on|failed to connect to the CUDA driver|driver is not compatible|LibraryNotLoaded"
+    ),
+    "profiling.no_kernels": "No kernels were profiled",
+}
 
 FOLDER = "profile"  # Beside the script's working folder, so that it comes back as files/profile/.
 _READ = {
@@ -33,6 +47,40 @@ _RESTORE = "export PYTHONPATH=$GPU_EXPERIMENT_PATH; "
 _REPORT = "REPORT_PATH"
 
 
+def run_command(tool: Tool, report: str, program: Sequence[str]) -> list[str]:
+    """Return the command that profiles `program`. `report` is a path with no suffix, in a folder that exists."""
+    output = report.replace("%", "%%")  # Both tools expand %p and the like.
+    if tool == "nsys":
+        # Sampling the CPU needs rights that a container lacks; a graph's kernels are hidden unless asked for.
+        options = ["--trace=cuda,nvtx", "--sample=none", "--cpuctxsw=none", "--cuda-graph-trace=node"]
+        return ["nsys", "profile", *options, "--force-overwrite=true", f"--output={output}", *program]
+    # Each kernel's second launch is warm. Without --clock-control none, ncu would lock the GPU's clocks.
+    options = ["--set", "full", "--clock-control", "none", "--target-processes", "all", "--kernel-id", ":::2"]
+    return ["ncu", *options, "--launch-count", str(MAX_LAUNCHES), "--force-overwrite", "--export", output, *program]
+
+
+def export_commands(tool: Tool, report: str) -> dict[str, list[str]]:
+    """Return the files that `analyze` reads, each with the command that writes it. They need no GPU."""
+    if tool == "nsys":
+        options = ["--type=sqlite", "--force-overwrite=true", f"--output={report}.sqlite"]
+        return {f"{report}.sqlite": [*_PLAIN_NUMBERS, "nsys", "export", *options, f"{report}.nsys-rep"]}
+    pages = {"raw": ["--print-units", "base"], "source": ["--print-source", "sass"]}
+    export = [*_PLAIN_NUMBERS, "ncu", "--import", f"{report}.ncu-rep", "--csv"]
+    commands = {}
+    for page, options in pages.items():
+        file = f"{report}-{page}.csv"
+        commands[file] = [*export, "--page", page, *options, "--log-file", file.replace("%", "%%")]
+    return commands
+
+
+def explain_error(tool: Tool, output: str) -> Message | None:
+    """Return why the tool made no profile, with the next step. Return None if its output shows no known error."""
+    missing = rf"\b{tool}: (command )?not found|\b{tool}'?: No such file|No such file or directory: '{tool}'"
+    if re.search(missing, output, re.IGNORECASE):
+        return message("profiling.not_installed", tool=tool)
+    return next((message(code) for code, pattern in _ERRORS.items() if re.search(pattern, output)), None)
+
+
 def capture_words(run: Run) -> list[str]:
     """Return the words that go between Python and the script."""
     if run.profile not in ("torch", "values"):
@@ -48,10 +96,8 @@ def under_nsight(run: Run, start: str) -> str:
     def line(words: list[str]) -> str:
         return shlex.join(words).replace(_REPORT, '"$report"')
 
-    command = commands.run_command(run.profile, _REPORT, ["bash", "-c", _RESTORE + start, "gpu-experiment"])
-    exports = [
-        f'{line(words)} >>"$report.log" 2>&1' for words in commands.export_commands(run.profile, _REPORT).values()
-    ]
+    command = run_command(run.profile, _REPORT, ["bash", "-c", _RESTORE + start, "gpu-experiment"])
+    exports = [f'{line(words)} >>"$report.log" 2>&1' for words in export_commands(run.profile, _REPORT).values()]
     return _NSIGHT.format(tool=run.profile, folder=FOLDER, run=line(command), exports="\n".join(exports))
 
 
@@ -82,7 +128,7 @@ def conclude_profile(run: Run, folder: Path) -> None:
         run.conclusions.append(Remark.of(message("profiling.no_advice")))
     error = None
     if not read and (run.profile == "nsys" or run.profile == "ncu"):
-        error = commands.explain_error(run.profile, "\n".join(tail(folder / "log.txt", 200)))
+        error = explain_error(run.profile, "\n".join(tail(folder / "log.txt", 200)))
     if error:
         run.reason = f"{run.profile} made no profile"
         run.advice = [Advice(rule="profiler_refused", evidence=run.reason, action=error.en, action_zh=error.zh)]

@@ -10,7 +10,7 @@ from typing import Any
 from agent.core.replies import well_formed
 from agent.core.run import Finding, Gate, Remark, Skip, Stored
 from agent.core.settings import settings_of_run
-from agent.worker.frames import most_values
+from agent.worker.protocol import most_values
 
 MAX_LINE_BYTES = 4 * 2**20
 LINES_PER_MIB = 250_000  # How far the file is searched for findings and gates, once the rows are over their limit.

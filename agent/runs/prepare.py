@@ -25,7 +25,7 @@ from agent.runs import check, command, launch, resume
 from agent.runs.context import Context
 from agent.runs.handle import RunHandle
 from agent.runs.policy import ModelPolicy
-from agent.runs.upload import links
+from agent.runs.upload import datasets
 from agent.runs.upload.bundle import Bundle, gather, kit
 from agent.runs.upload.listing import list_folder
 from agent.runs.upload.withheld import Withheld, paths_in, told
@@ -42,7 +42,7 @@ class Prepared:
     files: Bundle
     profile: Profile
     survey: Survey
-    data: Sequence[links.Wanted] = ()
+    data: Sequence[datasets.Wanted] = ()
 
 
 @dataclass
@@ -77,7 +77,7 @@ async def prepare(
     if script.is_job_script and not request:
         context.progress.notice(f"Host {profile.name} has no [slurm], so the #SBATCH lines are only comments there.")
 
-    data = links.wanted(spec.data, script, workspace)
+    data = datasets.wanted(spec.data, script, workspace)
     typed_by_user = not (context.policy.is_model or script.by_model or (earlier and earlier.by_model))
     files = await gather_files(context, script, data, spec if typed_by_user else None)
     if spec.profile in ("torch", "values"):
@@ -107,7 +107,7 @@ async def prepare(
     run.secret_env, run.resumed_from = list(secrets), earlier.id if earlier else None
     context.progress.step("check", check.summary(found.survey, profile.name))
     for one in data if send_data else ():
-        run.data.append(found.data.get(one.origin) or await links.send(context, profile, one))
+        run.data.append(found.data.get(one.origin) or await datasets.send_data_set(context, profile, one))
     return Prepared(run, script, files | found.carried_files, profile, found.survey, data)
 
 
@@ -170,7 +170,7 @@ def slurm_request(spec: RunSpec, profile: Profile, script: Script) -> tuple[Slur
 
 
 async def gather_files(
-    context: Context, script: Script, data: list[links.Wanted], typed_by_user: RunSpec | None = None
+    context: Context, script: Script, data: list[datasets.Wanted], typed_by_user: RunSpec | None = None
 ) -> Bundle:
     """Return the files to send, and list each data folder. Only a spec that the user typed can name a private file."""
     workspace, own = context.workspace, typed_by_user
@@ -198,7 +198,7 @@ async def _ask_host(
     spec: RunSpec,
     request: Slurm | None,
     files: Bundle,
-    data: list[links.Wanted],
+    data: list[datasets.Wanted],
     earlier: Run | None,
 ) -> _OnHost:
     small = await asyncio.to_thread(launch.small_files, files)
@@ -209,7 +209,7 @@ async def _ask_host(
         found = _OnHost(survey, client.facts)
         for one in data:
             if one.folder is None:
-                found.data[one.origin] = await links.find_on_host(client, profile, one, context.workspace.project)
+                found.data[one.origin] = await datasets.find_on_host(client, profile, one, context.workspace.project)
         if earlier:
             carried = await resume.files_to_send(client, survey.workdir, earlier, context.store)
             found.carried_files, found.carried_links = carried

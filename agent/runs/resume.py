@@ -21,7 +21,7 @@ from agent.runs.context import Context
 from agent.runs.download import stays_inside
 from agent.runs.handle import RunHandle
 from agent.runs.upload.bundle import Bundle
-from agent.runs.upload.links import Wanted
+from agent.runs.upload.datasets import Wanted
 
 _CHECKPOINT_LINK = re.compile(r"^(latest|last|best)$|\.(pth?|ckpt|bin|safetensors)$")
 

@@ -185,3 +185,11 @@ class RunFolder:
             return {**progress, "state": "cancelled", "reason": None}
         reason = "its processes are gone and left no exit record: the host restarted, or they were killed"
         return {**progress, "state": "lost", "reason": reason}
+
+
+def status_of(folder: RunFolder) -> dict[str, Any]:
+    if not folder.is_job:
+        return folder.direct_status()
+    from agent.worker.slurm import jobs
+
+    return jobs.status(folder)

@@ -9,7 +9,7 @@ import threading
 import time
 from typing import Any
 
-from agent.worker import frames
+from agent.worker import protocol
 from agent.worker.protocol import Call, as_worker_error
 
 READ_FD, WRITE_FD = 3, 4
@@ -73,7 +73,7 @@ class Server:
         self.writing = threading.Lock()
 
     def send(self, header: dict[str, Any], body: bytes = b"") -> None:
-        data = memoryview(frames.encode(header, body))
+        data = memoryview(protocol.encode(header, body))
         with self.writing:
             try:
                 while data:
@@ -104,14 +104,14 @@ class Server:
 
     def beat(self) -> None:
         while True:
-            time.sleep(frames.HEARTBEAT_S)
+            time.sleep(protocol.HEARTBEAT_S)
             self.send({})
 
 
 def main(program: bytes) -> None:
-    server, decoder = Server(program), frames.Decoder()
+    server, decoder = Server(program), protocol.Decoder()
     threading.Thread(target=server.beat, daemon=True).start()
-    while data := os.read(READ_FD, frames.CHUNK_BYTES):
+    while data := os.read(READ_FD, protocol.CHUNK_BYTES):
         for header, body in decoder.feed(data):
             server.receive(header, body)
     _leave()

@@ -13,12 +13,10 @@ import termios
 from typing import Any
 
 from agent.worker.folder import data_root
-from agent.worker.frames import CHUNK_BYTES
-from agent.worker.masker import Masker
-from agent.worker.protocol import Call, expand
-from agent.worker.pulse import Pulse
+from agent.worker.locks import Pulse
+from agent.worker.protocol import CHUNK_BYTES, Call, expand
 from agent.worker.run.processes import path_with_python
-from agent.worker.secrets import in_variables
+from agent.worker.secrets import Masker, in_variables
 
 TICK_S = 0.1
 # The input of each command that is running, by its pid; None once it has been closed.

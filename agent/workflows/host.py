@@ -16,7 +16,7 @@ from agent.runs import check, launch
 from agent.runs.context import Context
 from agent.runs.download import offsets
 from agent.runs.prepare import Program, find_script, gather_files
-from agent.runs.upload import datasets, imports
+from agent.runs.upload import bundle, datasets
 
 
 @dataclass
@@ -45,7 +45,7 @@ class Cleaned:
 async def check_host(context: Context, host: str | None, program: Program, spec: RunSpec) -> check.HostReport:
     profile, project, needed = context.profile(host), context.workspace.project, None
     if program is not None:
-        needed = await asyncio.to_thread(imports.needed, find_script(context, program, spec), context.workspace)
+        needed = await asyncio.to_thread(bundle.needed_packages, find_script(context, program, spec), context.workspace)
     try:
         return await context.on_host(profile, lambda client: check.report(client, project, needed))
     except HostError as error:

@@ -1,21 +1,42 @@
-"""`watch`: one look at a host's GPUs, and at this workspace's runs there."""
+"""What is being used of the hardware: `watch` for a host now, and `report` for one run, also packed for a help desk."""
 
 import asyncio
+import io
+import json
+import os
+import re
+import tarfile
+import time
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
-from agent.core.errors import LabError
+from pydantic import Field
+
+from agent.core.errors import LabError, UsageError
+from agent.core.files import write_atomically
 from agent.core.run import Run
+from agent.core.secrets import known_secrets, masked
 from agent.core.store import RunStore
-from agent.core.text import tail
+from agent.core.text import decode, tail
+from agent.core.workspace import Workspace
+from agent.results.analysis.usage import DUTY_CYCLE, TOO_LITTLE
 from agent.results.telemetry import Node, read_telemetry
+from agent.results.usage import diagnose_use, job_usage, summarise
 from agent.runs import check
 from agent.runs.context import Context
 from agent.runs.handle import RunHandle
 from agent.workflows.publish import publish
 from agent.workflows.studies.dependents import on_runs_ended
+from gpuexp.units import quantity
 
 RECENT_RUNS = 200
+
+BAR, LOG_LINES, MAX_SCRIPT_BYTES = 20, 200, 2**20
+# A bundle goes to strangers, so mask anything with a token's prefix, even a name like hf_hub_download_timeout.
+_LIKE_A_TOKEN = re.compile(
+    r"\b(hf_|sk-|gh[pousr]_|github_pat_|glpat-|xox[abp]-|AKIA)[\w-]{16,}|(?<=Bearer )[\w.~+/=-]{8,}"
+)
 
 
 async def look(context: Context, host: str) -> dict[str, Any]:
@@ -56,3 +77,102 @@ def _latest(node: Node) -> dict[str, Any]:
     ]
     own = {key: node.latest(key) for key in ("cpu_cores", "memory_mib")}
     return {"node": node.name, "seconds": node.elapsed_s, "cores": node.cores, **own, "gpus": gpus}
+
+
+class UsageReport(Run):
+    """A run whose `usage` and `advice` are as of now, even if it is still running."""
+
+    time_limit_s: float | None
+    remarks: list[str]
+    bundle: str | None = Field(default=None, exclude=True)
+
+    def as_json(self) -> dict[str, Any]:
+        return super().as_json() | ({"bundle": self.bundle} if self.bundle else {})
+
+
+def report_usage(run: Run, workspace: Workspace, bundle: str | os.PathLike[str] | None) -> UsageReport:
+    folder = workspace.runs / run.id
+    nodes = read_telemetry(folder)
+    job = job_usage(run, nodes)
+    remarks = [DUTY_CYCLE] if job.gpus else []
+    if not job.has_enough_data:
+        remarks.append(TOO_LITTLE)
+    report = UsageReport(
+        **dict(run), time_limit_s=job.time_limit_s or run.timeout_s, remarks=[one.said(run.lang) for one in remarks]
+    )
+    report.usage, report.advice = [summarise(node) for node in nodes], diagnose_use(run, nodes, folder)
+    if bundle is not None:
+        _write_bundle(report, workspace, Path(bundle))
+        report.bundle = os.fspath(bundle)
+    return report
+
+
+def bar(name: str, used: float | None, total: float | None, detail: str = "") -> str:
+    if used is None or not total:
+        return f"  {name:<14}{'unknown' if used is None else detail}"
+    filled = round(BAR * min(used / total, 1))
+    return f"  {name:<14}[{'|' * filled:<{BAR}}] {used / total:4.0%}  {detail}".rstrip()
+
+
+def memory_bar(name: str, used_mib: float | None, total_mib: float | None) -> str:
+    sizes = (quantity(mib * 2**20, "bytes") for mib in (used_mib, total_mib) if mib is not None)
+    return bar(name, used_mib, total_mib, " of ".join(sizes))
+
+
+def as_text(made: dict[str, Any]) -> str:
+    job = f", Slurm job {made['job_id']}" if made["job_id"] else ""
+    lines = [f"{made['id']}: {made['state']} on {made['host']}{job}"]
+    for node in made["usage"]:
+        lines += ["", f"{node['node']}, {node['seconds']:,.0f} s (mean use, and peak memory)"]
+        lines += [bar("CPU", node["cpu_cores"], node["cores"], f"{node['cpu_cores']} of {node['cores']:g} cores")]
+        lines += [memory_bar("Memory", node["peak_memory_mib"], node["memory_total_mib"])]
+        for gpu in node["gpus"]:
+            power = " of ".join(
+                f"{gpu[key]:.0f} W" for key in ("power_w", "power_limit_w") if gpu["power_w"] and gpu[key]
+            )
+            hottest = gpu["peak_temperature_c"] and f"up to {gpu['peak_temperature_c']:.0f} °C"
+            detail = ", ".join(map(str, filter(None, [gpu["name"], power, hottest, *(gpu["throttle_reasons"] or [])])))
+            lines += [bar(f"GPU {gpu['index']}", gpu["utilization_pct"], 100, detail)]
+            lines += [memory_bar(f"GPU {gpu['index']} memory", gpu["peak_memory_used_mib"], gpu["memory_total_mib"])]
+    if made["usage"] and made["time_limit_s"]:
+        limit_s = made["time_limit_s"]
+        lines += ["", bar("Time", made["usage"][0]["seconds"], limit_s, f"of the {limit_s:,.0f} s limit")]
+    zh = "_zh" if made["lang"] == "zh" else ""
+    for advice in made["advice"]:
+        place = f" ({advice['place']})" if advice.get("place") else ""
+        evidence, action = (advice.get(key + zh) or advice[key] for key in ("evidence", "action"))
+        lines += ["", f"{advice['rule']}{place}: {evidence}", f"  {action}"]
+    stale = [f"These figures may be out of date. {made['unreachable']}"] if made.get("unreachable") else []
+    return "\n".join([*lines, *(line for remark in made["remarks"] + stale for line in ("", remark))])
+
+
+def _text(path: Path) -> str:
+    return decode(path.read_bytes()[:MAX_SCRIPT_BYTES]) if path.is_file() else ""
+
+
+def _write_bundle(report: UsageReport, workspace: Workspace, path: Path) -> None:
+    """Pack a report for a help desk, with secrets masked. The host's profile, variables and data are left out."""
+    if path.exists():
+        raise UsageError("exists", f"{path} exists already.", "Remove it, or give --bundle another name.")
+    folder, secrets, made = workspace.root / report.dir, known_secrets(workspace), report.as_json()
+    shared = ["id", "job_id", "state", "reason", "exit_code", "device", "gpus", "nodes", "slurm", "directives"]
+    shared += ("started_at", "ended_at", "environment", "usage", "advice")
+    script = folder / "source" / report.source.script
+    texts = {
+        "report.txt": as_text(made),
+        "job.json": json.dumps(masked({key: made[key] for key in shared}, secrets), indent=1, ensure_ascii=False),
+        "modules.txt": "\n".join((report.slurm or {}).get("modules", [])),
+        "job.sh": _text(folder / "job.sh"),
+        f"script/{script.name}": _text(script),
+        "log-end.txt": "\n".join(tail(folder / "log.txt", LOG_LINES)),
+    }
+    packed = io.BytesIO()
+    with tarfile.open(fileobj=packed, mode="w:gz") as archive:
+        for name, text in texts.items():
+            if text:
+                text = _LIKE_A_TOKEN.sub("***", masked(masked(text, secrets), [], typed=True))
+                content = (text + "\n").encode(errors="replace")
+                member = tarfile.TarInfo(f"{report.id}/{name}")
+                member.size, member.mtime = len(content), int(time.time())
+                archive.addfile(member, io.BytesIO(content))
+    write_atomically(path, packed.getvalue())

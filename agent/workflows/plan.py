@@ -18,7 +18,7 @@ from agent.runs import launch
 from agent.runs.command import command_line
 from agent.runs.context import Context
 from agent.runs.prepare import Prepared, Program, prepare
-from agent.runs.upload.links import Wanted
+from agent.runs.upload.datasets import Wanted
 from agent.workflows.studies.batch import specs_of_group
 from agent.workflows.studies.runner import FATAL_ERROR_KINDS
 from gpuexp.units import quantity

@@ -1,25 +1,35 @@
-"""What can be done with one run: start it, wait for it, cancel it, fetch its files and write about it."""
+"""What can be done with one run: start it, wait for it, cancel it, fetch its files, write about it and retract it."""
 
 import asyncio
+import math
 from collections import defaultdict
 from collections.abc import Callable
 from itertools import islice
 from typing import Any
 
+from agent.core import catalog
 from agent.core.errors import HostError, LabError, UsageError
 from agent.core.events import Progress
 from agent.core.files import is_named, list_files
-from agent.core.run import Remark, Run
+from agent.core.run import Remark, Run, State
 from agent.core.settings import Lang
 from agent.core.spec import RunSpec
+from agent.core.workspace import Workspace
 from agent.notes.notebook import Notebook
 from agent.runs.context import Context
 from agent.runs.handle import RunHandle
 from agent.runs.prepare import Program, admit, prepare
 from agent.workflows import publish
-from agent.workflows.studies.dependents import on_runs_ended
+from agent.workflows.studies.dependents import on_run_revised, on_runs_ended, resolve_original_run
+from gpuexp.signature import ParameterError
 
 AT_ONCE = 32  # Runs followed on one host. Each takes a thread in its worker.
+
+# These errors come from this machine, so they do not show that the host is gone.
+_LOCAL_ERROR_KINDS = ("disk_full", "read_only", "storage", "locked", "settings", "toml", "profile")
+
+VALIDATION = "gpu_validate"
+SPARE_MINUTES = 20
 
 
 def _handle(context: Context, run_id: str) -> RunHandle:
@@ -189,3 +199,81 @@ async def _ended(context: Context, run_id: str) -> RunHandle:
     if run.started_at is None:
         raise UsageError("not_started", f"Run {run.id} never started, so it has no results.", "Run it again.")
     return handle
+
+
+async def forget(context: Context, run_id: str, undo: bool) -> Run:
+    """Retract a run's findings, or give up on a run whose host is gone. Nothing is deleted."""
+    handle = RunHandle(context, run := resolve_original_run(context.store, run_id))
+    if undo and not run.retracted:
+        raise UsageError("not_retracted", f"Run {run.id} has not been retracted.", "There is nothing to undo.")
+    if undo and run.state is State.CANCELLED and not run.fetched:  # Only giving up cancels a run without its host.
+        return await _follow_again(handle)
+    why_gone = None if run.ended else await _why_gone(handle)
+
+    def change(stored: Run) -> None:
+        stored.retracted = not undo
+        stored.remembered &= undo
+        if not stored.ended:  # Not `lost`, which needs the host's word that the process is gone.
+            stored.state = State.CANCELLED
+            stored.reason = f"given up, and it may still be running on its host. {why_gone}"
+
+    await handle.update(change)
+    return await asyncio.to_thread(on_run_revised, context.store, handle.run)
+
+
+async def _follow_again(handle: RunHandle) -> Run:
+    """Make the run whatever its host says it is. One that never got there is not started unasked."""
+
+    def change(stored: Run) -> None:
+        stored.state = State.RUNNING if stored.started_at else State.QUEUED
+        stored.retracted, stored.reason, stored.note, stored.seal = False, None, None, None
+        stored.placement.interrupted = not stored.placement.accepted
+
+    await handle.update(change)
+    try:
+        await handle.refresh()
+    except HostError as error:
+        return handle.run.model_copy(update={"unreachable": str(error)})
+    await publish.publish(handle)
+    return handle.run
+
+
+async def _why_gone(handle: RunHandle) -> str | None:
+    """Return None if the run turns out to have ended. A live run is an error, or it would cost money unseen."""
+    try:
+        await handle.refresh()
+    except LabError as error:
+        if error.kind in _LOCAL_ERROR_KINDS:
+            raise
+        return error.message
+    if not (run := handle.run).ended:
+        message = f"Run {run.id} is still {run.state}, and host {run.host} answers."
+        raise UsageError("not_ended", message, f"End it first: gpu-experiment cancel {run.id}")
+    return None
+
+
+async def validation_options(
+    context: Context, host: str | None, minutes: float | None, given: dict[str, Any]
+) -> dict[str, Any]:
+    """Return what `validate` asks of `run`: all of the host's GPUs, and on Slurm enough time."""
+    if minutes is not None:
+        _require_in_range(context.workspace, minutes)
+    profile = context.profile(host)
+    options: dict[str, Any] = {} if minutes is None else {"parameters": {"minutes": minutes}}
+    if profile.slurm and minutes is not None:
+        options["time"] = str(math.ceil(minutes) + SPARE_MINUTES)
+    if not profile.slurm and "gpus" not in given:
+        found = await context.on_host(profile, lambda client: client.survey())
+        options["gpus"] = max(len(found.gpus), 1)
+    return options | given
+
+
+def _require_in_range(workspace: Workspace, minutes: float) -> None:
+    """The experiment's own bounds, but `run` would speak of --set."""
+    signature = catalog.find(workspace, VALIDATION).signature
+    if signature and (declared := signature.parameters.get("minutes")):
+        try:
+            declared.coerce(minutes)
+        except ParameterError as error:
+            message = f"--minutes must be from {declared.minimum} to {declared.maximum}."
+            raise UsageError("usage", message, "Try: --minutes 5") from error

@@ -6,7 +6,7 @@ import pytest
 
 from agent import LabError
 from agent.core import catalog
-from agent.core.scaffold import new_experiment
+from agent.core.catalog import new_experiment
 from agent.core.workspace import Workspace
 from support import eventually
 from support.user import GATED

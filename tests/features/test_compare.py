@@ -16,10 +16,10 @@ from agent.core.spec import RunSpec
 from agent.core.store import RunStore
 from agent.interfaces import mcp
 from agent.interfaces.tools import TOOLS, Caller
-from agent.notes.page import command as command_of
+from agent.notes.notebook import repeat_command as command_of
 from agent.results.findings import Reported
 from agent.workflows.studies.compare.record import Comparison
-from agent.workflows.studies.compare.sides import Own, read_side
+from agent.workflows.studies.compare.request import Own, read_side
 from agent.workflows.studies.compare.summary import fill
 from support import eventually
 

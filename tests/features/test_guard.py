@@ -9,8 +9,7 @@ from hypothesis import strategies as st
 from agent import LabError
 from agent.core.run import Finding
 from agent.interfaces.tools import TOOLS, Caller
-from agent.notes.commentary import require_grounded
-from agent.notes.quantities import quantities_in
+from agent.notes.commentary import quantities_in, require_grounded
 from support.user import GATED
 
 

@@ -9,12 +9,11 @@ import pytest
 from markdown_it import MarkdownIt
 
 from agent import LabError
-from agent.core.costs import total_cost
-from agent.core.run import Device
+from agent.core.run import Device, total_cost
 from agent.core.store import RunStore
 from agent.core.workspace import Workspace, asset
 from agent.notes.blocks import BEGIN, END, merge
-from agent.notes.index import load_index, save_index
+from agent.notes.memory import load_index, save_index
 from agent.notes.notebook import Notebook
 
 SCORE = "import json, sys; json.dump({'score': float(sys.argv[1])}, open('r.json', 'w'))"

@@ -11,7 +11,7 @@ from support import eventually
 SAMPLES = """
 import os, pathlib, sys, time
 from agent.worker.devices.telemetry import Telemetry
-from agent.worker.run.clock import Clock
+from agent.worker.run.state import Clock
 
 clock = Clock(in_job=True)
 telemetry = Telemetry(pathlib.Path(sys.argv[1]), 1, [], clock.now)

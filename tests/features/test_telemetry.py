@@ -10,12 +10,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from agent.notes.timeline import draw_telemetry
+from agent.notes.plots import draw_telemetry
 from agent.results.telemetry import read_telemetry
 from agent.results.usage import summarise
 from agent.worker.devices import sensors, smi
-from agent.worker.devices.telemetry import BUDGET_BYTES
-from agent.worker.devices.tree import Tree
+from agent.worker.devices.telemetry import BUDGET_BYTES, Tree
 from support import CHECKOUT, eventually, need
 from support.gpus import FakeGpus
 from support.telemetry import write_telemetry

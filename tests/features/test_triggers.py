@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from agent import LabError
 from agent.core.events import Progress
-from agent.interfaces.chat.session import Chat
+from agent.interfaces.chat.conversation import Chat
 from agent.interfaces.chat.triggers import parse
 from agent.interfaces.tools.files import save_draft
 

@@ -7,7 +7,7 @@ import pytest
 
 from agent import LabError
 from agent.core.run import Device, Finding
-from agent.notes.agreement import judge, timings_of
+from agent.notes.changes import judge, timings_of
 from support.user import GATED
 
 # Reports the next of the lines in a file that is not stored with it; the last one again and again.

@@ -1,7 +1,7 @@
 """What the tests of `chat` share."""
 
 from agent.core.events import Progress
-from agent.interfaces.chat.session import Chat
+from agent.interfaces.chat.conversation import Chat
 from support.messages_api import MessagesApi
 
 

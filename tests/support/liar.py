@@ -3,7 +3,7 @@
 import sys
 import textwrap
 
-from agent.worker.frames import END
+from agent.worker.protocol import END
 
 # Stands in for the host's Python. The worker reads its first request only once all its modules are loaded.
 _PYTHON = """#!{python} -S

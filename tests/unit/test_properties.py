@@ -26,13 +26,12 @@ from agent.hosts.ssh_line import parse_ssh_line
 from agent.interfaces.cli.hosts import show_check
 from agent.interfaces.cli.runs import show_run
 from agent.interfaces.cli.session import Session
-from agent.notes import page
 from agent.notes.notebook import Notebook
 from agent.runs import check
 from agent.runs.outcome import conclude
 from agent.worker.devices import smi
 from agent.worker.slurm import commands as slurm
-from agent.workflows import report as reporting
+from agent.workflows import monitor
 from support.telemetry import write_telemetry
 from support.user import User
 
@@ -101,7 +100,7 @@ def finish(tmp_path_factory):
             run = notebook.update_memory(notebook.write_note(run))
         show_run(Session(json=False, workspace_option=str(user.root)), run)
         json.dumps(
-            [reporting.report_usage(run, service.workspace, None).as_json(), store.load(run.id).as_json()],
+            [monitor.report_usage(run, service.workspace, None).as_json(), store.load(run.id).as_json()],
             allow_nan=False,
         )
         assert run.ended
@@ -124,7 +123,7 @@ def test_an_unchanged_run_gives_its_finding(finish):
 @pytest.mark.parametrize("shift", [0, *(pytest.param(shift, marks=pytest.mark.slow) for shift in (7, 14))])
 def test_a_run_is_finished_whatever_one_value_from_its_host_is(finish, monkeypatch, shift):
     """Every place gets one odd value for each `shift`. Only a malformed status may be refused."""
-    monkeypatch.setattr(page, "PLOTTED_FROM_S", math.inf)
+    monkeypatch.setattr("agent.notes.notebook.PLOTTED_FROM_S", math.inf)
     whole = [STATUS, RECORDS, finish.telemetry]
 
     for number, path in enumerate(path for path in places(whole) if len(path) > 1):

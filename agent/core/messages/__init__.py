@@ -38,3 +38,11 @@ def joined(parts: list[Message], en: str = "; ", zh: str = "；") -> Message:
     """Join messages with each language's separator. The result has the first one's code."""
     code = parts[0].code if parts else ""
     return Message(code, en.join(part.en for part in parts), zh.join(part.zh for part in parts))
+
+
+def marked(figure: str, host_bound: bool, lang: str = "en") -> str:
+    return message("notes.host_bound", figure=figure).in_lang(lang) if host_bound else figure
+
+
+def legend(lang: str = "en") -> str:
+    return message("notes.host_bound_legend").in_lang(lang)

@@ -18,7 +18,7 @@ from agent.core.messages import message
 from agent.core.run import Run, State
 from agent.core.store import RunStore
 from agent.notes.figures import figure
-from agent.notes.index import load_index
+from agent.notes.memory import load_index
 from agent.service import Service
 
 EXAMPLES = '"gpu test", "gpu benchmark", "A16 benchmark", "run gpu experiment cuda graph" and "跑GPU实验 cuda graph"'

@@ -8,8 +8,7 @@ from agent.core.errors import LabError, UsageError
 from agent.core.events import Progress
 from agent.core.secrets import known_secrets, masked
 from agent.core.settings import load_settings
-from agent.interfaces.chat.api_errors import NEW_CHAT, Transient
-from agent.interfaces.chat.claude import Claude, Response
+from agent.interfaces.chat.claude import NEW_CHAT, Claude, Response, Transient
 from agent.interfaces.chat.conversation import Block, Conversation, text_block, tool_result
 from agent.interfaces.chat.triggers import Answer
 from agent.interfaces.tools import TOOLS, Caller, briefing

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from agent.core.catalog import describe
+from agent.core.catalog import describe, new_experiment
 from agent.interfaces.cli.session import Session, command
 from gpuexp.signature import as_typed
 
@@ -44,8 +44,6 @@ def _show_parameters(entries: list[dict[str, Any]]) -> None:
 @click.argument("name")
 def new_command(session: Session, name: str) -> None:
     """Create experiments/NAME.py from a template, as a start for an experiment of your own."""
-    from agent.core.scaffold import new_experiment  # It loads pydantic, which `list` does without.
-
     path = new_experiment(session.workspace, name)
     text = f"Wrote {os.path.relpath(path)}. Run it with: gpu-experiment run {path.stem}"
     session.show({"name": path.stem, "path": session.workspace.relative(path)}, lambda: click.echo(text))

@@ -20,7 +20,7 @@ from agent.interfaces.cli.output import say
 from agent.interfaces.cli.runs import report_run
 from agent.interfaces.cli.session import Session, command
 from agent.service import Service
-from agent.workflows.report import as_text, bar
+from agent.workflows.monitor import as_text, bar
 from gpuexp.units import quantity
 
 SLURM_INTERVAL_S, RETRY_S = 10, 15

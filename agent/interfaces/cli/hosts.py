@@ -10,8 +10,9 @@ import click
 
 from agent.core.errors import HostError, UsageError
 from agent.core.profile import describe_hosts, load_profile, set_default_host
+from agent.core.text import counted
 from agent.hosts.transports.base import LoginState
-from agent.interfaces.cli.output import caution, counted, labelled, next_step, say, table
+from agent.interfaces.cli.output import caution, labelled, next_step, say, table
 from agent.interfaces.cli.session import Session, asker, command, print_json
 from agent.interfaces.cli.terminal import Stdio
 from agent.runs.upload.datasets import summary

@@ -17,7 +17,7 @@ from agent.interfaces.cli.session import Session, print_json
 TOPICS = {
     "Start runs": {
         "list": ("catalog", "List the experiments, or one experiment's parameters."),
-        "run": ("run", "Run an experiment or your own program, and write its note."),
+        "run": ("runs", "Run an experiment or your own program, and write its note."),
         "sweep": ("studies", "Run every combination of some settings, and find the best."),
         "new": ("catalog", "Create an experiment of your own from a template."),
     },

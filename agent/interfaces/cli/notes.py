@@ -4,8 +4,9 @@ from typing import Any
 
 import click
 
+from agent.core.text import counted
 from agent.interfaces.cli.options import run_id_argument
-from agent.interfaces.cli.output import MAX_SHOWN, counted, labelled, next_step, say, say_omitted
+from agent.interfaces.cli.output import MAX_SHOWN, labelled, next_step, say, say_omitted
 from agent.interfaces.cli.session import Session, command
 
 

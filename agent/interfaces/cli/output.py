@@ -27,10 +27,6 @@ def next_step(text: str) -> None:
     labelled("Next", text, fg="yellow")
 
 
-def counted(count: int, noun: str) -> str:
-    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
-
-
 def say_omitted(items: Sequence[object], limit: int = MAX_SHOWN) -> None:
     if len(items) > limit:
         say(f"... and {len(items) - limit:,} more; --json lists them all.")

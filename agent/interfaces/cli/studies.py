@@ -5,12 +5,12 @@ from typing import Any, TypeVar
 
 import click
 
-from agent.core.costs import money
 from agent.core.errors import LabError
-from agent.core.marks import marked
-from agent.core.run import Agreement, State
+from agent.core.messages import marked
+from agent.core.run import Agreement, State, money
+from agent.core.text import counted
 from agent.interfaces.cli.options import given, host_option, pairs, run_id_argument, spec_options
-from agent.interfaces.cli.output import MAX_SHOWN, caution, counted, labelled, next_step, say, say_omitted, table
+from agent.interfaces.cli.output import MAX_SHOWN, caution, labelled, next_step, say, say_omitted, table
 from agent.interfaces.cli.runs import cost_of, in_lang, show_summary
 from agent.interfaces.cli.session import Session, command
 from agent.notes.figures import both_figures, figure

@@ -15,7 +15,7 @@ from typing import Any
 
 import msgspec
 
-from agent.core.marks import marked
+from agent.core.messages import marked
 from agent.core.placeholders import without_secrets
 from agent.core.text import UTF16_BOMS, decode
 from agent.core.workspace import Workspace

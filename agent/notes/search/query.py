@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from agent.core.errors import UsageError
-from agent.notes.markdown import excerpt
+from agent.core.text import excerpt
 
 MAX_CHARS, MAX_TERMS = 1000, 40
 _HAN = "\u3040-\u30ff\u3400-\u9fff"

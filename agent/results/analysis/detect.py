@@ -12,7 +12,7 @@ from pathlib import Path
 from agent.core.errors import UsageError
 from agent.core.text import UTF16_BOMS, decode, printable
 from agent.results.analysis import slurm_jobs, smi
-from agent.results.analysis.nsight import ncu, nsys, nsys_stats
+from agent.results.analysis.nsight import ncu, nsys
 from agent.results.analysis.report import Analysis, Limits, Unreadable, cut_off, too_large
 from agent.results.analysis.trace import chrome, summary, values
 
@@ -36,7 +36,7 @@ _TEXTS: dict[str, Callable[[str], Analysis]] = {
     ncu.CSV_HEADER: ncu.read_csv,
     r'^"?(Address|#)"?,.{0,20}Source"?,': ncu.read_source,
     r"^ +Section: .*\n +-{5}(?!.*\n.* Minimum +Maximum +Average$)": ncu.read_text,
-    nsys_stats.MARK: nsys_stats.read_summary,
+    nsys.SUMMARY_MARK: nsys.read_summary,
     r'"card\d+"\s*:\s*\{': smi.read_rocm_smi,
     r'\[\s*\{\s*"gpu"\s*:\s*\d|"(gpu_data|gfx_activity|socket_power|asic_serial|market_name)"\s*:': smi.read_amd_smi,
     r"Slurm Job Statistics": slurm_jobs.read_jobstats,

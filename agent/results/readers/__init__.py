@@ -3,9 +3,8 @@
 from collections.abc import Callable
 
 from agent.results.readers.base import Reader, ReadOptions
-from agent.results.readers.documents import JsonReader
+from agent.results.readers.documents import JsonReader, TableReader
 from agent.results.readers.log import MetricReader
-from agent.results.readers.tables import TableReader
 
 # Each is made anew for every run, so it may keep state between that run's files.
 READERS: list[Callable[[ReadOptions], Reader]] = [MetricReader, JsonReader, TableReader]

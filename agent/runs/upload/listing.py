@@ -16,8 +16,7 @@ from agent.core.profile import credential_files
 from agent.core.settings import load_settings
 from agent.core.workspace import SETTINGS_FILE, Workspace
 from agent.runs.upload import credentials
-from agent.runs.upload.excludes import Excludes, top_of
-from agent.runs.upload.withheld import NEVER_WITH_DATA, WORKSPACE_OWN, Reason, Withheld, told
+from agent.runs.upload.withheld import NEVER_WITH_DATA, WORKSPACE_OWN, Excludes, Reason, Withheld, told, top_of
 
 MAX_DEPTH = 64
 # git is told to ignore data because it is large. These are data whichever rule ignores them.

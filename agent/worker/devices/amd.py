@@ -1,16 +1,80 @@
-"""Reads AMD's sensors from sysfs: rocm-smi is a Python program, and would cost a good part of a core."""
+"""Reads AMD's sensors from sysfs: rocm-smi is a Python program, and would cost a good part of a core.
+
+Why a GPU is throttled comes from the driver's binary `gpu_metrics` table, and is given as NVML's bits. The layouts
+are in Linux's kgd_pp_interface.h, and the flags in amdgpu_smu.h. What a card lacks reads as all ones.
+"""
 
 from __future__ import annotations
 
+import struct
+from collections.abc import Sequence
 from pathlib import Path
 
 from agent.worker.devices import smi
-from agent.worker.devices.amd_throttle import Throttle
 from agent.worker.devices.smi import Gpu, Reading
 from agent.worker.proc import read_file
 
+POWER_CAP, SLOWDOWN, THERMAL = 0x4, 0x8, 0x20
+# Version 1.3, of the MI200 and Radeons: flags for power and current, for heat, and for the board's alarm lines.
+_FLAGS_AT = 112
+_FLAGS = {POWER_CAP: 2**32 - 1, THERMAL: 0xFFF << 32, SLOWDOWN: 0xF << 44}
+_JUNCTION_FLAG = 1 << 36
+# From 1.6, of the MI300: a count of ticks, then of those under PROCHOT, the power cap, and three kinds of heat.
+_COUNTS_AT = {6: 32, 7: 40, 8: 40}
+_COUNT_IDS = range(9, 15)
+_COUNTED = (SLOWDOWN, POWER_CAP, THERMAL, THERMAL, THERMAL)
+LEAST_SHARE = 0.01  # Of the time between two readings. A single tick disturbs no timing.
+
 DRM = Path("/sys/class/drm")
 NEAR_C = 5
+
+
+class Throttle:
+    def __init__(self) -> None:
+        self._counts: Sequence[int | None] = ()
+
+    def read(self, table: bytes, junction_is_hot: bool) -> int | None:
+        """None if the table does not say. Counts need two readings."""
+        try:
+            major, minor = struct.unpack_from("<2xBB", table)
+            if (major, minor) == (1, 3):
+                return _from_flags(_number(table, _FLAGS_AT, 8), junction_is_hot)
+            before, self._counts = self._counts, _counts(table, minor) if major == 1 else ()
+        except struct.error:
+            return None
+        grown = [None if old is None or new is None else new - old for old, new in zip(before, self._counts)]
+        ticks, *spent = grown or [None]
+        if not ticks or ticks < 0 or all(count is None for count in spent):
+            return None
+        return sum({bit for bit, count in zip(_COUNTED, spent) if count and count >= LEAST_SHARE * ticks})
+
+
+def _number(table: bytes, at: int, size: int) -> int | None:
+    (raw,) = struct.unpack_from(f"{size}s", table, at)
+    return None if raw == b"\xff" * size else int.from_bytes(raw, "little")
+
+
+def _from_flags(flags: int | None, junction_is_hot: bool) -> int | None:
+    if flags is None:
+        return None
+    if not junction_is_hot:  # RDNA 3 and 4 raise this flag even when idle.
+        flags &= ~_JUNCTION_FLAG
+    return sum(bit for bit, mask in _FLAGS.items() if flags & mask)
+
+
+def _counts(table: bytes, minor: int) -> list[int | None]:
+    if minor in _COUNTS_AT:
+        return [_number(table, _COUNTS_AT[minor] + 4 * place, 4) for place in range(len(_COUNT_IDS))]
+    if minor != 9:
+        return []
+    # In 1.9 each field follows a word that gives its type, its id and its number of values.
+    fields, at = {}, 8
+    for _ in range(struct.unpack_from("<4xI", table)[0]):
+        (word,) = struct.unpack_from("<Q", table, at)
+        size = 1 << (word >> 21 & 3)
+        fields[word >> 10 & 0x3FF] = _number(table, at + 8, size)
+        at += 8 + size * (word & 0x3FF)
+    return [fields.get(key) for key in _COUNT_IDS] if at == len(table) else []
 
 
 class Amd:

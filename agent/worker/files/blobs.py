@@ -11,8 +11,8 @@ import time
 from pathlib import Path
 
 from agent.worker.files.listing import file_digest
+from agent.worker.locks import Pulse
 from agent.worker.protocol import Call, WorkerError, expand
-from agent.worker.pulse import Pulse
 
 _FOLDERS = ("blobs", "runs", "data")
 _pulse = functools.lru_cache(Pulse.of_host)

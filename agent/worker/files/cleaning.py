@@ -12,11 +12,10 @@ from typing import Any
 
 from agent.worker.files import outputs
 from agent.worker.files.listing import file_digest, walk
-from agent.worker.folder import ENDED, STREAMS, RunFolder
+from agent.worker.folder import ENDED, STREAMS, RunFolder, status_of
+from agent.worker.locks import Pulse
 from agent.worker.protocol import Call
-from agent.worker.pulse import Pulse
 from agent.worker.run.launcher import DRAFT
-from agent.worker.run.status import status_of
 
 
 def list_runs(call: Call, workdir: str) -> list[str]:

@@ -13,12 +13,9 @@ from typing import Any
 
 from agent.worker.files import blobs, versions
 from agent.worker.files.listing import file_digest, stamp, walk
-from agent.worker.folder import ENDED, RunFolder, data_root, read_json, write_json
-from agent.worker.frames import CHUNK_BYTES
-from agent.worker.locks import exclusive
-from agent.worker.protocol import Call, WorkerError, expand
-from agent.worker.pulse import Pulse
-from agent.worker.run.status import status_of
+from agent.worker.folder import ENDED, RunFolder, data_root, read_json, status_of, write_json
+from agent.worker.locks import Pulse, exclusive
+from agent.worker.protocol import CHUNK_BYTES, Call, WorkerError, expand
 
 
 def _raced() -> WorkerError:

@@ -8,7 +8,7 @@ import os
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from agent.worker.frames import CHUNK_BYTES
+from agent.worker.protocol import CHUNK_BYTES
 
 Stamps = dict[str, list[int]]
 

@@ -11,13 +11,11 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from agent.worker.files import collect, outputs
+from agent.worker.files import outputs
 from agent.worker.files.listing import Stamps, is_named, stamp
-from agent.worker.folder import BEAT_S, ENDED, MAX_LISTED, NOT_A_FILE, STARTING, RunFolder, read_end
-from agent.worker.frames import CHUNK_BYTES
-from agent.worker.protocol import Call
-from agent.worker.pulse import Pulse
-from agent.worker.run.status import status_of
+from agent.worker.folder import BEAT_S, ENDED, MAX_LISTED, NOT_A_FILE, STARTING, RunFolder, read_end, status_of
+from agent.worker.locks import Pulse
+from agent.worker.protocol import CHUNK_BYTES, Call
 
 TICK_S = 0.02
 MAX_DELETED = 1000
@@ -61,9 +59,9 @@ def _send_files(folder: RunFolder, status: dict[str, Any], sender: _Sender, have
     """Send the files of a run that has ended, and return its status with a list of those that stay."""
     if "ended_at" not in status and (folder.path / "before.json").exists():  # No supervisor saw it end.
         died_ns = stamp(folder.path / ("exit.json" if folder.is_job else "alive"))[0]
-        status["left_on_host"] = collect.copy_changed(folder, died_ns + 2e9 * BEAT_S)
+        status["left_on_host"] = outputs.copy_changed(folder, died_ns + 2e9 * BEAT_S)
     files = outputs.readable(outputs.written(folder))
-    deleted = _deleted(folder, have.keys() - files.keys() - collect.uncollected(folder, status).keys())
+    deleted = _deleted(folder, have.keys() - files.keys() - outputs.uncollected(folder, status).keys())
     left = status.get("left_on_host", []) + sender.files(files)
     return status | {
         "left_on_host": _listed(left),
@@ -86,7 +84,7 @@ def fetch(
     """Send the files that match, whether or not the run has ended."""
     folder = RunFolder.of(workdir, run_id)
     status = status_of(folder)
-    files = outputs.readable({**collect.uncollected(folder, status), **outputs.written(folder)})
+    files = outputs.readable({**outputs.uncollected(folder, status), **outputs.written(folder)})
     wanted = {name: path for name, path in files.items() if is_named(pattern, name) or pattern == str(path)}
     sender = _Sender(call, folder, have, max_bytes, max_files)
     left = _listed(sender.files(wanted))

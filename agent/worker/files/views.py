@@ -13,8 +13,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from agent.worker.files.collect import Neighbours
 from agent.worker.files.listing import stamp
+from agent.worker.files.outputs import Neighbours
 from agent.worker.files.versions import manifest_of, visible
 from agent.worker.folder import RunFolder
 from agent.worker.protocol import StoredOrder, WorkerError

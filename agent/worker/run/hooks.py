@@ -13,12 +13,10 @@ from typing import Any
 
 from agent.worker.devices import gpus
 from agent.worker.folder import ENDED, RunFolder, read_json, write_json
-from agent.worker.locks import Locks
-from agent.worker.masker import Masker
+from agent.worker.locks import Locks, Pulse
 from agent.worker.protocol import Call, HookOrder, WorkerError
-from agent.worker.pulse import Pulse
 from agent.worker.run.background import Activity
-from agent.worker.secrets import in_variables
+from agent.worker.secrets import Masker, in_variables
 
 TIMEOUT_S = 120
 # A client that is following the run gets to fetch it before a hook can switch the host off.

@@ -16,11 +16,10 @@ from typing import Any
 
 from agent.worker.files import blobs, outputs, views
 from agent.worker.files.listing import stamp, walk
-from agent.worker.folder import EMPTY_FOLDER, RunFolder
-from agent.worker.masker import packed
+from agent.worker.folder import EMPTY_FOLDER, RunFolder, status_of
 from agent.worker.protocol import Call, StoredOrder, WorkerError
 from agent.worker.run import processes
-from agent.worker.run.status import status_of
+from agent.worker.secrets import packed
 
 START_TIMEOUT_S = 30
 DRAFT = ".draft-"

@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import IO, Any
 
 from agent.worker.folder import RunFolder, read_end
-from agent.worker.frames import CHUNK_BYTES
-from agent.worker.masker import Masker
+from agent.worker.protocol import CHUNK_BYTES
 from agent.worker.run import processes
+from agent.worker.secrets import Masker
 
 QUOTED_BYTES = 32 * 2**10
 QUIET_MS = 200

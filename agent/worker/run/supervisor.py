@@ -13,14 +13,14 @@ from pathlib import Path
 from typing import Any
 
 from agent.worker import secrets
-from agent.worker.files import collect, outputs, views
+from agent.worker.files import outputs, views
 from agent.worker.folder import RunFolder, read_json
-from agent.worker.masker import Masker
 from agent.worker.protocol import WorkerError, as_worker_error
 from agent.worker.run.allocation import Allocation, allocate, allocation_of_job
 from agent.worker.run.execution import FULL_BYTES, Execution
 from agent.worker.run.ranks import quote_logs
 from agent.worker.run.state import NodeState
+from agent.worker.secrets import Masker
 
 
 def main(path: str) -> None:
@@ -75,7 +75,7 @@ def _allocate(state: NodeState) -> Allocation | None:
 
 def _prepare_files(state: NodeState) -> None:
     if state.is_first and state.folder.read("before.json") is None:
-        state.folder.write("before.json", collect.matching(state.order["collect"]))
+        state.folder.write("before.json", outputs.matching(state.order["collect"]))
     if state.is_first and state.nodes.attempt == 1:
         views.require_intact(state.folder)
 
@@ -124,7 +124,7 @@ def _conclude(state: NodeState, outcomes: list[dict[str, Any]]) -> None:
     with contextlib.suppress(OSError):
         if not (stopped or state.signalled):  # The first to fail goes last, where the tail shows it.
             quote_logs(folder, [failure["rank"] for failure in failures[:4]][::-1])
-        status["left_on_host"] = collect.copy_changed(folder)
+        status["left_on_host"] = outputs.copy_changed(folder)
         _hide_secrets_in_names(folder, state.hidden)
         status["secret_files"] = _files_with_secrets(folder, state.hidden)
 

@@ -8,7 +8,7 @@ import signal
 import time
 
 from agent.worker.folder import SIGNALS, RunFolder
-from agent.worker.run.nodes import Nodes, free_port
+from agent.worker.run.state import Nodes, free_port
 
 POLL_S = 0.5
 _OF_THE_STEP = re.compile(r"SLURM_(NTASKS.*|NPROCS|PROCID|LOCALID|GTIDS|TASK_PID|STEP_?ID|STEP_.*)|PMIX?_(?!MCA_).*")

@@ -1,30 +1,117 @@
 """Renders every generated block again from the runs, and reports where the files say otherwise."""
 
+import os
+import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from difflib import SequenceMatcher
 from functools import cached_property, partial
-from itertools import islice
+from itertools import islice, zip_longest
 from pathlib import Path
 from typing import Self
+from urllib.parse import unquote
 
 from agent.core.errors import UsageError
 from agent.core.run import Run
 from agent.core.store import RunStore, read_stored
+from agent.core.text import excerpt
 from agent.core.workspace import Workspace
 from agent.notes.blocks import END, LOADED_BYTES, LOADED_LINES, STAMP, Block, Render, as_written, read_block
 from agent.notes.changes import changed_since
 from agent.notes.figures import figure
-from agent.notes.index import Entry, Index, index_path
+from agent.notes.memory import Entry, Index, index_path
 from agent.notes.notebook import Notebook
 from agent.notes.render import renderer
-from agent.workflows.audit.links import dead_links, without_dead_links
-from agent.workflows.audit.mismatch import described, differing_lines, unknown_figures
 from agent.workflows.studies.compare.record import RECORD, Comparison
 from agent.workflows.studies.compare.summary import concluded, up_to_date
 from agent.workflows.studies.sweep import note as sweep_note
 
+# Fenced blocks, escapes and code spans are matched too, so that what looks like a link inside them is passed over.
+_TOKEN = re.compile(
+    r"^(?P<fence>`{3,})[^`\n]*\n(?s:.*?)^(?P=fence)`*[ \t]*$|\\.|(?P<ticks>`+)(?!`).+?(?<!`)(?P=ticks)(?!`)"
+    r"|!?\[(?P<text>(?:\\.|[^\\\]\n])*)\]\((?P<target>[^()\s]+)\)",
+    re.MULTILINE,
+)
+
+_MASK = re.compile(r"(?:\\?\*){3}")
+_FIGURE = re.compile(r"(?<![\w.])-?\d[\d,]*(?:\.\d+)?(?:e[-+]?\d+)?(?:[x%]| (?:[mµn]?s|[KMG]iB)\b)?(?!\w)")
+QUOTED_CHARS = 70
+
 PER_FILE = 5
 _FIX = "To write these files again from the stored runs: gpu-experiment audit --fix"
+
+
+def _is_dead(match: re.Match[str], page: Path) -> bool:
+    target = (match["target"] or "").partition("#")[0]
+    is_local = target and not re.match(r"[a-zA-Z][\w+.-]*:|//", target)
+    return bool(is_local) and not os.path.exists(os.path.normpath(page.parent / unquote(target)))
+
+
+def dead_links(body: str, page: Path) -> Iterator[tuple[int, str]]:
+    """Yield each dead link's line in `body`, from 0, and its target."""
+    for match in _TOKEN.finditer(body):
+        if _is_dead(match, page):
+            yield body.count("\n", 0, match.start()), unquote(match["target"])
+
+
+def without_dead_links(body: str, page: Path) -> str:
+    return _TOKEN.sub(lambda match: f"{match['text']} (✗)" if _is_dead(match, page) else match[0], body)
+
+
+def _lines(body: str) -> dict[int, str]:
+    """Return the lines by number, without blank lines and repeated spaces, which editors may change."""
+    lines = (" ".join(line.split()) for line in STAMP.sub("", body).split("\n"))
+    return {number: line for number, line in enumerate(lines) if line}
+
+
+def _is_masked(found: str, due: str) -> bool:
+    """Whether the lines differ only in a secret that was masked then, and that this shell does not know."""
+    parts = _MASK.split(found)
+    return 1 < len(parts) < 6 and re.fullmatch(r"\S+".join(map(re.escape, parts)), due) is not None
+
+
+def differing_lines(body: str, expected: str) -> Iterator[tuple[int, str | None, str | None]]:
+    """Yield each wrong line's number from 0, its text, and the right text. None stands for an absent line."""
+    numbered, due = _lines(body), list(_lines(expected).values())
+    numbers, found = [*numbered, body.count("\n")], list(numbered.values())
+    if found == due:
+        return
+    for tag, start, end, due_start, due_end in SequenceMatcher(None, found, due, autojunk=False).get_opcodes():
+        pairs = zip_longest(found[start:end], due[due_start:due_end]) if tag != "equal" else ()
+        for at, (line, right) in enumerate(pairs, start):
+            if not (line and right and _is_masked(line, right)):
+                yield numbers[min(at, end)], line, right
+
+
+def _figures(text: str) -> list[str]:
+    return _FIGURE.findall(re.sub(r"\]\([^()\s]*\)", "]", text))
+
+
+def unknown_figures(body: str, renderings: list[str]) -> Iterator[tuple[int, str]]:
+    """Yield the figures that no rendering has. This checks a block from other templates, whose wording differs."""
+    left: Counter[str] = Counter()
+    for rendering in renderings:
+        left |= Counter(_figures(rendering))
+    for number, line in _lines(body).items():
+        for text in _figures(line):
+            left[text] -= 1
+            if left[text] < 0:
+                yield number, text
+
+
+def described(found: str | None, due: str | None) -> str:
+    alike = next((at for at, pair in enumerate(zip_longest(found or "", due or "")) if pair[0] != pair[1]), 0)
+    start = max(alike - QUOTED_CHARS // 2, 0)
+
+    def quoted(line: str) -> str:
+        return f"“{excerpt(line, start, QUOTED_CHARS)}”"
+
+    if found and due:
+        return f"This line says {quoted(found)}, but the stored runs give {quoted(due)}."
+    return (
+        f"This line comes from no stored run: {quoted(found)}." if found else f"A line is missing: {quoted(due or '')}."
+    )
 
 
 @dataclass(frozen=True)

@@ -26,9 +26,9 @@ from agent.core.secrets import (
 from agent.core.store import RunStore
 from agent.core.text import END_NAME
 from agent.core.workspace import Workspace
-from agent.notes import markdown
+from agent.notes import render
 from agent.notes.blocks import read_block, write_block
-from agent.notes.index import index_path
+from agent.notes.memory import index_path
 from agent.workflows.audit.inspection import notebook_files
 
 BLOCK_BYTES, OVERLAP_BYTES = 4 * 2**20, 2**14
@@ -110,7 +110,7 @@ def _records(workspace: Workspace) -> list[Path]:
 
 def _masked_page(text: str, known: list[str]) -> str:
     text = re.sub(r"`[^`\n]+`", lambda code: placeholders.line_without_secrets(code[0]), text)
-    return str(masked(text, [*known, *(markdown.escape(value) for value in known)]))
+    return str(masked(text, [*known, *(render.escape(value) for value in known)]))
 
 
 def _scrub_block(path: Path, known: list[str], write: bool) -> bool:

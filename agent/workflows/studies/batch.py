@@ -5,10 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from agent.core import catalog
-from agent.core.costs import total_cost
 from agent.core.errors import LabError, UsageError, suggest
 from agent.core.files import locked, write_atomically
-from agent.core.run import FORMAT, Run, State, Stored
+from agent.core.run import FORMAT, Run, State, Stored, total_cost
 from agent.core.spec import RunSpec
 from agent.core.store import read_stored
 from agent.core.workspace import Workspace

@@ -22,7 +22,7 @@ from agent.core.store import RunStore
 from agent.notes.changes import changed_since
 from agent.runs.context import Context
 from agent.runs.prepare import Program, find_script, gather_files
-from agent.runs.upload import links
+from agent.runs.upload import datasets
 from agent.runs.upload.bundle import NOTHING, Bundle
 from agent.runs.upload.datasets import digest_of
 
@@ -40,7 +40,7 @@ class Inputs:
 
     def __init__(self, context: Context) -> None:
         self._context = context.silent()
-        self._listed: dict[Path, tuple[Bundle, list[links.Wanted]]] = {}
+        self._listed: dict[Path, tuple[Bundle, list[datasets.Wanted]]] = {}
         self._digests: dict[str, str] = {}
 
     async def edited_since(self, run: Run, program: Program, spec: RunSpec) -> list[str]:
@@ -49,7 +49,7 @@ class Inputs:
         except UsageError:  # It is gone, or no longer parses.
             return [run.source.script]
         if script.path not in self._listed:
-            data = links.wanted(spec.data, script, self._context.workspace)
+            data = datasets.wanted(spec.data, script, self._context.workspace)
             self._listed[script.path] = await gather_files(self._context, script, data), data
         bundle, data = self._listed[script.path]
         names = await asyncio.to_thread(edited_files, run, script, bundle, self._context.store)
@@ -61,7 +61,7 @@ class Inputs:
             names += [had.name for had, one in zip(run.data, data, strict=True) if await self._differs(had, one, run)]
         return names
 
-    async def _differs(self, had: Data, today: links.Wanted, run: Run) -> bool:
+    async def _differs(self, had: Data, today: datasets.Wanted, run: Run) -> bool:
         """Local data is read only if one of its files was touched after the run, and then once."""
         if today.folder is None or today.listing is None:
             return await self._differs_on_host(had, today, run.host)
@@ -75,14 +75,14 @@ class Inputs:
             self._digests[today.origin] = digest_of(digests)
         return self._digests[today.origin] != had.digest
 
-    async def _differs_on_host(self, had: Data, today: links.Wanted, host: str) -> bool:
+    async def _differs_on_host(self, had: Data, today: datasets.Wanted, host: str) -> bool:
         """A data set that was pushed under its name. If its host cannot say, it counts as unchanged."""
         context, key = self._context, f"{host}:{today.origin}"
         if had.digest and key not in self._digests:
             self._digests[key] = ""
             with suppress(LabError):
                 profile, project = context.profile(host), context.workspace.project
-                found = await context.on_host(profile, lambda to: links.find_on_host(to, profile, today, project))
+                found = await context.on_host(profile, lambda to: datasets.find_on_host(to, profile, today, project))
                 self._digests[key] = found.digest or ""
         return self._digests.get(key, "") not in ("", had.digest)
 

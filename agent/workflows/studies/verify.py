@@ -15,7 +15,7 @@ from agent.core.run import VERIFY_PREFIX, Agreed, Agreement, Run, State, Verific
 from agent.core.settings import Strict, validate
 from agent.core.spec import RunSpec
 from agent.core.store import RunStore
-from agent.notes.agreement import TOLERANCE, agreement, differences, judge
+from agent.notes.changes import TOLERANCE, agreement, differences, judge
 from agent.results.findings import matches_any
 from agent.runs import resume
 from agent.runs.context import Context

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from agent.core.secrets import learnt
-from agent.interfaces.chat.session import Chat
+from agent.interfaces.chat.conversation import Chat
 from agent.interfaces.tools import TOOLS, briefing
 from support.chatting import Screen, send, serving
 from support.messages_api import KEY, THINKING, Thought, reply

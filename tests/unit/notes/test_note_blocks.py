@@ -10,7 +10,7 @@ from markdown_it import MarkdownIt
 
 from agent import LabError
 from agent.notes.blocks import BEGIN, END, as_written, extract, merge
-from agent.notes.markdown import code, escape
+from agent.notes.render import code_span, escape
 
 MARKDOWN = MarkdownIt("commonmark").enable(["table", "strikethrough"])
 OWN_BYTES = st.binary().filter(lambda own: b"gpu-experiment:" not in own)
@@ -105,7 +105,7 @@ def test_any_jumble_of_markers_is_either_refused_or_read_back(before, inside, af
 
 @given(st.text("ab1 *_`[]()<>|&#;!\\~$-+={}%中", min_size=1).map(lambda text: " ".join(text.split())).filter(bool))
 def test_any_text_stays_text_in_a_table(text):
-    for written in (escape(text), code(text)):
+    for written in (escape(text), code_span(text)):
         cell = [token for token in MARKDOWN.parse(f"| h |\n|---|\n| {written} |") if token.type == "inline"][-1]
         assert {child.type for child in cell.children} <= {"text", "code_inline"}
         assert "".join(child.content for child in cell.children) == text

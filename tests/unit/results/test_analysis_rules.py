@@ -8,9 +8,9 @@ from dataclasses import replace
 import pytest
 
 from agent.results.analysis import analyze
-from agent.results.analysis.nsight.commands import explain_error, export_commands, run_command
 from agent.results.analysis.nsight.stalls import Launch, analyze_launches
 from agent.results.analysis.usage import GIB, GpuUsage, JobUsage, NodeUsage, advise_job
+from agent.results.profiling import explain_error, export_commands, run_command
 
 STEP = "train.py(7): step"
 

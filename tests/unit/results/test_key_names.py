@@ -3,7 +3,7 @@
 import pytest
 
 from agent.core.run import Finding
-from agent.results.directions import implied_by, is_speed, sounds_timed
+from agent.results.findings import implied_by, is_speed, sounds_timed
 from gpuexp.units import unit_of
 
 

@@ -8,8 +8,8 @@ import pytest
 
 from agent.core.errors import UsageError
 from agent.results.analysis import analyze
-from agent.results.analysis.nsight.commands import export_commands, run_command
 from agent.results.numbers import locale_parser
+from agent.results.profiling import export_commands, run_command
 
 # What stands for the group mark and the decimal mark.
 LOCALES = [",.", ".,", " ,", "\u00a0,", "\u202f,", "\u2019."]

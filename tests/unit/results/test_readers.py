@@ -15,7 +15,7 @@ from agent.results.numbers import parse_number
 from agent.results.readers import READERS
 from agent.results.readers import log as metrics
 from agent.results.readers.base import FileResults, last_lines
-from agent.results.readers.tables import csv_rows, json_rows
+from agent.results.readers.documents import csv_rows, json_rows
 from agent.results.records import read_records
 
 

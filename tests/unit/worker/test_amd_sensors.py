@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from agent.results.telemetry import POWER_CAP_BIT, THROTTLE_REASONS
 from agent.worker.devices import amd, sensors
-from agent.worker.devices.amd_throttle import Throttle
+from agent.worker.devices.amd import Throttle
 
 HOT = "software thermal slowdown"
 

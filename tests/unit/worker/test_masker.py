@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from agent.worker.masker import Masker
+from agent.worker.secrets import Masker
 
 PLAIN, HEX, HF = "Zq7x9Kp", "0f3a9c1d7e5b2a4c6d8e0f1a3b5c7d9e1f2a4b6c", "hf_" + "Abcd" * 8 + "xy"
 PEM = "-----BEGIN RSA PRIVATE KEY-----\nTUFERSBVUCBGT1IgQSBURVNU\nTk9UIEEgS0VZ\n-----END RSA PRIVATE KEY-----"

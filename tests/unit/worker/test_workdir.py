@@ -8,8 +8,8 @@ import pytest
 from agent.worker import locks
 from agent.worker.files import blobs
 from agent.worker.folder import RunFolder
+from agent.worker.locks import Pulse
 from agent.worker.protocol import WorkerError
-from agent.worker.pulse import Pulse
 
 
 def test_a_lock_that_is_a_link_is_not_followed(tmp_path, monkeypatch):

@@ -7,14 +7,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
-from agent.notes.markdown import block, code, escape
-from agent.workflows.audit.links import dead_links
-from agent.workflows.audit.mismatch import differing_lines
+from agent.notes.render import code_block, code_span, escape
+from agent.workflows.audit.inspection import dead_links, differing_lines
 
 
 @given(st.text("a1 []()!`\\\n<|", max_size=25))
 def test_only_real_links_are_checked(text):
-    body = f"{escape(text)} {code(text)} [{escape(text)}](real.md)\n\n{block(text + '[a](b)')}\n\n![a](last.png)"
+    body = (
+        f"{escape(text)} {code_span(text)} [{escape(text)}](real.md)\n\n{code_block(text + '[a](b)')}\n\n![a](last.png)"
+    )
 
     found = [target for _, target in dead_links(body, Path("/nonexistent/note.md"))]
 

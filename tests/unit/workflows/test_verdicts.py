@@ -11,8 +11,7 @@ import pytest
 from agent.core.run import Finding, State
 from agent.results.records import Race
 from agent.workflows.studies.compare.record import Terms
-from agent.workflows.studies.compare.rule import estimate
-from agent.workflows.studies.compare.statistics import judge_pairs, judge_races, judge_rounds
+from agent.workflows.studies.compare.statistics import estimate, judge_pairs, judge_races, judge_rounds
 from agent.workflows.studies.compare.study import Turns, trial_key
 
 MARGIN = math.log(1.02)
@@ -26,7 +25,7 @@ def plain_run(findings):
 
 
 def simulate(count, sd, slowdown=1.0, trials=400, sides=2, noise=random.Random.gauss, store=None):
-    """Each trial's verdicts, with the product's own order of runs and stopping rule. Only the first finding is slower in B."""
+    """Each trial's verdicts, with the product's own order of runs and stopping rule. B is slower in finding 0."""
     draw, terms = random.Random(1), Terms()
     about = {"basis": "measured", "better": "lower", "unit": "x", "n": 20, "host_bound": False}
 

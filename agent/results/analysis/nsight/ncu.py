@@ -6,8 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 
-from agent.results.analysis.nsight import sass
-from agent.results.analysis.nsight.stalls import Launch, analyze_launches
+from agent.results.analysis.nsight.stalls import Instruction, Launch, analyze_launches, blame
 from agent.results.analysis.report import Analysis, Unreadable, cut_off
 from agent.results.numbers import locale_parser, parse_reading
 
@@ -151,7 +150,7 @@ def read_text(text: str) -> Analysis:
 
 def read_source(text: str) -> Analysis:
     launches: list[Launch] = []
-    listings: list[list[sass.Instruction]] = []
+    listings: list[list[Instruction]] = []
     header: list[str] = []
     name = "(unnamed kernel)"
     for row in _rows(text, r'^"?(Kernel Name|Address|#)"?,'):
@@ -167,12 +166,12 @@ def read_source(text: str) -> Analysis:
             cells = dict(zip(header, row, strict=False))
             columns = (column for column in header if re.fullmatch(r"stall_\w+", column))
             stalls = Counter({name.removeprefix("stall_"): int(parse_reading(cells[name]) or 0) for name in columns})
-            listings[-1].append(sass.Instruction(" ".join(cells["Source"].split()), +stalls))
+            listings[-1].append(Instruction(" ".join(cells["Source"].split()), +stalls))
     for launch, listing in zip(launches, listings, strict=True):
         for instruction in listing:
             for reason, samples in instruction.stalls.items():
                 launch.stalls[reason] = launch.stalls.get(reason, 0) + samples
-        launch.blame = sass.blame(listing)
+        launch.blame = blame(listing)
     return _analysis("ncu_source", launches if any(listings) else [])
 
 

@@ -11,7 +11,7 @@ import msgspec
 from msgspec import Struct, field
 
 from agent.results.analysis.report import Limits, Unreadable, cut_off
-from agent.results.analysis.trace.events import HostCall, Kind, Trace, TraceDevice, Work
+from agent.results.analysis.trace.context import HostCall, Kind, Trace, TraceDevice, Work
 
 PIECE_BYTES = 2**20
 MAX_PIECE_BYTES = 64 * 2**20

@@ -1,17 +1,20 @@
-"""The calling context: one tree from Python's functions through modules and operators down to kernels."""
+"""A trace's events, and their calling context: one tree from Python's functions down to kernels. Times are in µs."""
 
 import functools
 import re
 import sys
+from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
-from enum import StrEnum
+from enum import Enum, StrEnum
 from operator import attrgetter
 
-from agent.results.analysis.trace.events import ON_GPU, HostCall, Kind, Trace
-from agent.results.analysis.trace.frames import NO_LINE, fix_line_numbers
+from msgspec import Struct
 
-MAX_DEPTH = 200  # Deeper calls are counted in tmain ancestor.
+NO_LINE = "(0): "
+_LINE = re.compile(r"\((\d{1,9})\): ")
+
+MAX_DEPTH = 200  # Deeper calls are counted in their ancestor.
 UNATTRIBUTED = "(unattributed)"
 _FUNCTION = re.compile(r"(?:.*(?:site|dist)-packages/|.*/lib/python[\d.]+/)?(.*)\(\d+\): ")
 # torch cuts sys.path off a file's name, so an installed package can be told from the user's only by its name.
@@ -20,6 +23,108 @@ _LIBRARIES |= {"pandas", "peft", "pytorch_lightning", "scipy", "sglang", "sklear
 _LIBRARIES |= {"torchvision", "tqdm", "transformers", "triton", "vllm", *sys.stdlib_module_names}
 _CLOSURE = re.compile(r"^nn\.Module|: \w*closure\w*$")
 _SYNC = re.compile(r"(cuda|hip|cu)((Stream|Device|Event|Ctx)Synchronize|Memcpy(WithStream|DtoH)?(_|$))")
+
+
+class Kind(Enum):
+    PYTHON = "python"
+    ANNOTATION = "annotation"
+    OPERATOR = "operator"
+    RUNTIME = "runtime"
+    KERNEL = "kernel"
+    COPY = "copy"
+    GRAPH = "graph"  # One run of a CUDA graph whose kernels were not recorded.
+
+
+ON_GPU = (Kind.KERNEL, Kind.COPY, Kind.GRAPH)
+
+
+# There are millions of these and none is in a cycle, so the garbage collector need not visit them.
+class HostCall(Struct, gc=False):
+    """An interval on a thread of the host."""
+
+    name: str
+    kind: Kind
+    start: float
+    end: float
+    thread: tuple[Hashable, Hashable]  # Process and thread.
+    correlation: Hashable = None
+    sequence: int | None = None  # Autograd's number, shared by an operator and its backward.
+    backward: bool = False
+
+
+class Work(Struct, gc=False):
+    """An interval on a GPU."""
+
+    name: str
+    kind: Kind
+    start: float
+    end: float
+    device: Hashable
+    correlation: Hashable = None
+    blocks_per_sm: float | None = None
+    launch: HostCall | None = None
+    frame: "Frame | None" = None
+
+
+@dataclass
+class TraceDevice:
+    name: str | None = None
+    capability: int | None = None  # The major number.
+
+
+@dataclass
+class Trace:
+    calls: list[HostCall] = field(default_factory=list)
+    work: list[Work] = field(default_factory=list)
+    devices: dict[Hashable, TraceDevice] = field(default_factory=dict)
+    start: float = float("inf")
+    end: float = float("-inf")
+
+
+def fix_line_numbers(calls: list[HostCall]) -> None:
+    """Rename the Python frames that were already running when recording began. `calls` are in order, callers first.
+
+    torch names a frame by the line that it is on when first seen. For a call that is the function's first line; for
+    these it is wherever they happened to be, which says nothing of where their time went.
+    """
+    threads: dict[Hashable, list[HostCall]] = defaultdict(list)
+    python = Kind.PYTHON
+    for call in calls:
+        if call.kind is python:
+            threads[call.thread].append(call)
+    for frames in threads.values():
+        # They are recorded first, each inside the one before.
+        count = next((n for n in range(1, len(frames)) if frames[n].start >= frames[n - 1].end), len(frames))
+        for call, names in zip(frames, _called_again(frames, count), strict=False):
+            fitting = [name for name in names if _line(name) <= _line(call.name)]
+            call.name = fitting[0] if len(fitting) == 1 else _function(call.name)
+
+
+def _called_again(frames: list[HostCall], count: int) -> list[set[str]]:
+    """Return each running frame's names in later calls from the same callers. A file may define `forward` twice."""
+    path = [_function(call.name) for call in frames[:count]]
+    names: list[set[str]] = [set() for _ in path]
+    ends, skip_until = [call.end for call in frames[:count]], float("-inf")
+    for call in frames[count:]:
+        if call.start < skip_until:
+            continue
+        while ends and ends[-1] <= call.start:
+            ends.pop()
+        if len(ends) < count and _function(call.name) == path[len(ends)]:
+            names[len(ends)].add(call.name)
+            ends.append(call.end)
+        else:
+            skip_until = call.end
+    return names
+
+
+def _function(name: str) -> str:
+    return _LINE.sub(NO_LINE, name)
+
+
+def _line(name: str) -> int:
+    found = _LINE.search(name)
+    return int(found[1]) if found else 0
 
 
 class Activity(StrEnum):

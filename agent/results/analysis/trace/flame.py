@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from agent.core.figures import figure, png
 from agent.core.text import printable
 from agent.results.analysis.report import duration, short
-from agent.results.analysis.trace.context import Frame
-from agent.results.analysis.trace.events import ON_GPU, Kind
+from agent.results.analysis.trace.context import ON_GPU, Frame, Kind
 
 MIN_SHARE, MAX_LEVELS = 0.002, 40
 _WIDTH_IN, _ROW_IN, _CHARS_ACROSS = 12, 0.22, 200

@@ -9,8 +9,7 @@ from statistics import median
 
 from agent.core.messages import message
 from agent.results.analysis.report import MAX_TIPS, Tip, duration, percent, speedup
-from agent.results.analysis.trace.context import Activity, Frame
-from agent.results.analysis.trace.events import Kind, Work
+from agent.results.analysis.trace.context import Activity, Frame, Kind, Work
 from agent.results.analysis.trace.timeline import Timeline, cause, covered, is_communication
 
 MIN_GAIN = 0.03

@@ -17,8 +17,7 @@ from agent.results.analysis.report import (
     words,
 )
 from agent.results.analysis.trace import rules
-from agent.results.analysis.trace.context import Frame, attribute
-from agent.results.analysis.trace.events import Kind, Trace
+from agent.results.analysis.trace.context import Frame, Kind, Trace, attribute
 from agent.results.analysis.trace.timeline import Timeline, covered, cpu_timeline, gpu_timeline
 
 MAX_TREE_ROWS, MIN_TREE_SHARE = 30, 0.05

@@ -8,8 +8,17 @@ from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from operator import attrgetter
 
-from agent.results.analysis.trace.context import Activity, CallTree, Frame, Thread
-from agent.results.analysis.trace.events import HostCall, Kind, Trace, TraceDevice, Work
+from agent.results.analysis.trace.context import (
+    Activity,
+    CallTree,
+    Frame,
+    HostCall,
+    Kind,
+    Thread,
+    Trace,
+    TraceDevice,
+    Work,
+)
 
 KERNEL_GAP_US = 30  # HolisticTraceAnalysis's line between a queue's own delay and a wait for something else.
 Times = defaultdict[Frame, float]

@@ -7,20 +7,19 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator
 
-from agent.core.costs import money
 from agent.core.files import write_atomically
-from agent.core.marks import marked
-from agent.core.messages import message
-from agent.core.run import FORMAT, Device, Remark, State, Stored
+from agent.core.messages import marked, message
+from agent.core.run import FORMAT, Device, Remark, State, Stored, money
 from agent.core.settings import Lang, Strict
 from agent.core.workspace import Workspace
 from agent.notes.blocks import Block
 from agent.notes.notebook import Notebook
-from agent.results.directions import Direction
-from agent.workflows.studies.compare.rule import DEFAULT_MARGIN_PCT, Change
+from agent.results.findings import Direction
 from gpuexp.units import digits, quantity
 
 RECORD = "comparison.json"
+DEFAULT_MARGIN_PCT = 2.0
+Change = Literal["higher", "lower", "same"]
 Verdict = Literal["better", "worse", "same", "unclear", "changed"]
 CHECKSUM = r"checksum|digest|hash|fingerprint|md5|sha\d+|crc\d*|校验和|校验值|哈希值?"
 # Format 1 allows a warning without a code. These are the words of those that `audit` adds and removes.

@@ -1,9 +1,14 @@
-"""From the runs of a comparison to a ratio, an interval and a verdict for each finding and race."""
+"""From the runs of a comparison to a ratio, an interval and a verdict for each finding and race.
+
+It looks after 6 fresh processes and, only if that cannot tell, once more after 18.
+"""
 
 import math
+import statistics
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from statistics import fmean
 from typing import Literal, TypeVar
 
@@ -11,16 +16,53 @@ from agent.core.errors import suggest
 from agent.core.messages import message
 from agent.core.run import Finding, Remark, Run
 from agent.core.store import RunStore
-from agent.results.directions import Direction, direction
-from agent.results.findings import matches_any
+from agent.results.findings import Direction, direction, matches_any
 from agent.results.records import Race, read_records
-from agent.workflows.studies.compare.record import Judged, Terms, is_checksum
-from agent.workflows.studies.compare.rule import FIRST_LOOK, LAST_LOOK, LOOKS, estimate
-from agent.workflows.studies.compare.seeds import are_seeded
+from agent.workflows.studies.compare.record import Change, Judged, Terms, is_checksum
+
+LOOKS = FIRST_LOOK, LAST_LOOK = 6, 18
+RISK = 0.05  # That any interval of a comparison misses, at either look.
 
 T = TypeVar("T")
 _SIDES: tuple[Literal["A", "B"], ...] = ("A", "B")
 _LARGEST_LOG = 700  # Of a float.
+
+
+@dataclass(frozen=True)
+class Estimate:
+    low: float
+    high: float
+    change: Change | None  # None is "cannot tell".
+
+
+def estimate(d: Sequence[float], margin: float, findings: int) -> Estimate:
+    """`d` has one paired difference for each process or pair of them, at one of the looks.
+
+    The looks and the `findings` share the risk equally (Bonferroni), which holds however they are correlated.
+    """
+    mean = statistics.fmean(d)
+    half = _student_t(RISK / len(LOOKS) / findings, len(d) - 1) * statistics.stdev(d) / math.sqrt(len(d))
+    low, high = mean - half, mean + half
+    if -margin < low and high < margin:
+        return Estimate(low, high, "same")
+    if high < 0 and mean <= -margin:
+        return Estimate(low, high, "lower")
+    return Estimate(low, high, "higher" if low > 0 and mean >= margin else None)
+
+
+@cache
+def _student_t(risk: float, freedom: int) -> float:
+    """The t that |T| exceeds with the chance `risk`. For odd degrees of freedom that chance is a finite series."""
+    assert freedom % 2
+    low, high = 0.0, math.pi / 2
+    for _ in range(60):
+        angle = (low + high) / 2
+        series, term = 0.0, math.cos(angle)
+        for power in range(1, freedom - 1, 2):
+            series, term = series + term, term * math.cos(angle) ** 2 * (power + 1) / (power + 2)
+        beyond = 1 - (angle + math.sin(angle) * series) * 2 / math.pi
+        low, high = (angle, high) if beyond > risk else (low, angle)
+    return math.tan(high) * math.sqrt(freedom)
 
 
 @dataclass(frozen=True)
@@ -123,6 +165,14 @@ def judge_races(runs: Sequence[Run], races: Sequence[Sequence[Race]], terms: Ter
     if final:
         _give_verdicts(samples, len(runs))
     return judged
+
+
+def are_seeded(pairs: Sequence[tuple[Run, Run]]) -> bool:
+    """Whether both sides surely took their seeds. Nothing shows whether a script reads the variable."""
+    return all(
+        side[0].source.uses_kit or len({repr((run.arguments, run.env, run.source.command)) for run in side}) > 1
+        for side in zip(*pairs, strict=True)
+    )
 
 
 def _by_rival(races: Sequence[Race]) -> dict[str, tuple[float, bool]]:

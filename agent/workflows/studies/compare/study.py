@@ -4,35 +4,57 @@ import asyncio
 import hashlib
 import json
 import random
+import re
 import shutil
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 
 from agent.core.catalog import SUFFIXES
 from agent.core.errors import LabError, UsageError
 from agent.core.files import file_digest, list_files, locked
+from agent.core.placeholders import line_without_secrets, without_secrets
 from agent.core.run import Run, State
 from agent.core.slurm import Slurm
+from agent.core.spec import RunSpec
 from agent.core.store import RunStore, new_id, read_stored
 from agent.runs import check
 from agent.runs.context import Context
 from agent.runs.prepare import Prepared, prepare
 from agent.workflows.studies.compare.record import RECORD, Comparison, Side, Terms
-from agent.workflows.studies.compare.rule import FIRST_LOOK, LAST_LOOK
-from agent.workflows.studies.compare.seeds import with_seed
-from agent.workflows.studies.compare.sides import Entrant
-from agent.workflows.studies.compare.statistics import is_settled, unmatched
+from agent.workflows.studies.compare.statistics import FIRST_LOOK, LAST_LOOK, is_settled, unmatched
 from agent.workflows.studies.compare.summary import fill
 from agent.workflows.studies.inputs import edited_files
 from agent.workflows.studies.runner import run_study
 from agent.workflows.studies.study import RESUME_HINT, Study, Trial
+from gpuexp.signature import as_typed
 
 # A stored comparison is found by a hash of these fields of its runs, so the set can never change.
 _FOLDER_FIELDS = {"host", "size", "seed", "parameters", "arguments", "env", "setup", "metrics", "data", "name"}
 _FOLDER_FIELDS |= {"gpus", "nodes", "torchrun"}
+
+
+_PLACEHOLDER = r"(?<!\$)\{seed\}"  # ${seed} is bash's.
+
+
+@dataclass(frozen=True)
+class Entrant:
+    """A side that is to be run."""
+
+    program: str | None
+    host: str | None
+    spec: RunSpec
+
+    @property
+    def label(self) -> str:
+        options = self.spec
+        variables = without_secrets([f"{name}={value}" for name, value in options.env.items()])
+        settings = [f"{name}={as_typed(value)}" for name, value in options.parameters.items()]
+        program = self.program or line_without_secrets(options.command or "")
+        return " ".join([*variables, program, *settings, *without_secrets(options.arguments)])
 
 
 async def run_sides(
@@ -54,6 +76,18 @@ async def run_sides(
             shutil.rmtree(context.workspace.comparisons / study.record.id, ignore_errors=True)
         raise
     return study.record
+
+
+def with_seed(side: Prepared, seed: int) -> Prepared:
+    """A copy whose run has `seed`, also in place of each {seed}, so that the stored run is just what ran."""
+    run, script = side.run.model_copy(deep=True), side.script
+    filled = partial(re.sub, _PLACEHOLDER, str(seed))
+    run.seed, run.arguments = seed, list(map(filled, run.arguments))
+    run.env = {name: filled(value) for name, value in run.env.items()}
+    if run.source.command is not None:
+        script = replace(script, source=re.sub(_PLACEHOLDER.encode(), b"%d" % seed, script.source))
+        run.source.command, run.source.sha256 = filled(run.source.command), hashlib.sha256(script.source).hexdigest()
+    return replace(side, run=run, script=script)
 
 
 def trial_key(number: int, side: int) -> str:
@@ -131,6 +165,7 @@ class _CompareStudy(Study):
         request = Slurm.model_validate(first.run.slurm) if first.run.slurm else None
         survey = await context.on_host(first.profile, lambda client: client.survey(request))
         check.require_usable(survey, host, first.run.allow_busy, first.run.gpus)
+        # A pair shares its seed and the next has another, so no verdict rests on one initialisation or race order.
         prepared = with_seed(replace(first, survey=survey), ((first.run.seed or 0) + number) % 2**32)
         run = prepared.run
         run.created_at = datetime.now(UTC)

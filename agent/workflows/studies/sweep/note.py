@@ -7,14 +7,13 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from agent.core.costs import money
 from agent.core.errors import UsageError
 from agent.core.files import locked, write_atomically
-from agent.core.run import Finding, Run
+from agent.core.run import Finding, Run, money
 from agent.core.store import RunStore, read_each, read_stored
 from agent.core.workspace import Workspace
 from agent.notes.blocks import Block, Render, write_block
-from agent.notes.index import History
+from agent.notes.memory import History
 from agent.notes.notebook import OWN_SECTION, Notebook
 from agent.notes.plots import MAX_LINES, Points, draw_lines, is_number
 from agent.results.records import Cell, Plot

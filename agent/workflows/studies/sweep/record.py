@@ -5,17 +5,15 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from agent.core.costs import total_cost
 from agent.core.errors import LabError, UsageError
 from agent.core.files import write_atomically
-from agent.core.run import FORMAT, Run, State, Stored
+from agent.core.run import FORMAT, Run, State, Stored, total_cost
 from agent.core.settings import Lang
 from agent.core.store import RunStore
 from agent.core.workspace import Workspace
 from agent.workflows.studies.sweep import results
-from agent.workflows.studies.sweep.commands import confirm
 from agent.workflows.studies.sweep.grid import Point
-from agent.workflows.studies.sweep.results import Done, Gap, Objective, Ranked, Scaling
+from agent.workflows.studies.sweep.results import Done, Gap, Objective, Ranked, Scaling, confirm_command
 
 
 class Record(Stored):
@@ -104,7 +102,7 @@ class Sweep:
 
     @property
     def confirm(self) -> str | None:
-        return confirm(self.ranking, by, self.record.shared) if self.best and (by := self.objective) else None
+        return confirm_command(self.ranking, by, self.record.shared) if self.best and (by := self.objective) else None
 
     @property
     def scaling(self) -> list[Scaling]:

@@ -2,6 +2,8 @@
 
 import asyncio
 import os
+import re
+import shlex
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from typing import Any
@@ -20,12 +22,16 @@ from agent.runs.prepare import Prepared, Program, find_script, slurm_request
 from agent.workflows.studies import inputs
 from agent.workflows.studies.runner import cancel_study, run_study
 from agent.workflows.studies.study import FOLDER_OPTIONS, Checklist, StudyStopped, Trial, folder_key
-from agent.workflows.studies.sweep import commands, results
+from agent.workflows.studies.sweep import results
 from agent.workflows.studies.sweep.grid import Grid, values_of
 from agent.workflows.studies.sweep.note import write_note
 from agent.workflows.studies.sweep.record import Record, Sweep, already_running
+from gpuexp.signature import as_typed
 
 _FOLDER_OPTIONS = FOLDER_OPTIONS | {"arguments", "command", "root", "data", "metrics", "name"}
+
+
+_SHARED = {"timeout_s", "allow_busy", "allow_crashes", "lang", "nodes", "gpu_type", "cpus", "memory", "time", "modules"}
 
 
 class Request(Strict):
@@ -170,6 +176,27 @@ def _new_record(context: Context, grid: Grid, request: Request, hosts: list[str]
         fixed=grid.fixed,
         best=request.best,
         lang=grid.base.lang or context.settings.lang,
-        command=commands.repeat(grid, base, hosts, request.each_host, request.best),
-        shared=base.model_dump(mode="json", include=commands.SHARED, exclude_defaults=True),
+        command=_repeat_command(grid, base, hosts, request.each_host, request.best),
+        shared=base.model_dump(mode="json", include=_SHARED, exclude_defaults=True),
     )
+
+
+def _as_one_value(value: object) -> str:
+    """Text that would be parted or trimmed goes in quotes."""
+    if isinstance(value, str) and not re.fullmatch(r"[\w./+=:@-]+|\[[\w,. ]*\]", value):
+        return f"'{value}'" if '"' in value else f'"{value}"'
+    return as_typed(value)
+
+
+def _repeat_command(grid: Grid, base: RunSpec, hosts: list[str], each_host: bool, best: str | None) -> str:
+    program = [] if grid.base.command else [grid.script.origin]
+    words = ["gpu-experiment", "sweep", *program, "--host", ",".join(hosts)]
+    for name, values in grid.values.items():
+        words += ["--set", f"{name}={','.join(map(_as_one_value, values))}"]
+    if grid.gpus:
+        words += ["--gpus", ",".join(map(str, grid.gpus))]
+    if each_host:
+        words.append("--each-host")
+    if best:
+        words += ["--best", best]
+    return shlex.join(words + base.command_line())
