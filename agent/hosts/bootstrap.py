@@ -26,12 +26,12 @@ sys.path[:] = [entry for entry in sys.path if entry]
 import os, zlib
 os.write(4, ("\\n{nonce} python %d.%d\\n" % sys.version_info[:2]).encode())
 import hashlib, json, pathlib, platform, shutil, subprocess, tempfile, typing
-def read(size):
+def receive(size):
     data = b""
     while len(data) < size:
         data += os.read(3, size - len(data)) or sys.exit()
     return data
-PROGRAM = zlib.decompress(read(int.from_bytes(read(4), "big")))
+PROGRAM = zlib.decompress(receive(int.from_bytes(receive(4), "big")))
 exec(compile(PROGRAM, "<worker>", "exec"))
 """
 # The channel moves to descriptors 3 and 4, out of reach of whatever `setup` reads or prints. Options from
