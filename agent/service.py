@@ -3,11 +3,12 @@
 import asyncio
 import copy
 import functools
+import inspect
 import os
-from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from agent.core import catalog
 from agent.core.errors import storage_errors
@@ -26,38 +27,40 @@ from agent.runs.context import Context
 from agent.runs.policy import ModelPolicy, Policy
 from agent.runs.prepare import Program
 from agent.workflows import host as hosts
-from agent.workflows import monitor
-from agent.workflows import plan as plans
 from agent.workflows import run as runs
-from agent.workflows.studies import batch, verify
-from agent.workflows.studies.compare.record import Comparison
-from agent.workflows.studies.compare.request import compare, repeat
-from agent.workflows.studies.sweep.record import Sweep
-from agent.workflows.studies.sweep.study import sweep
 
-P = ParamSpec("P")
+if TYPE_CHECKING:  # A single run needs none of the studies, so each method imports its own.
+    from agent.workflows.studies.batch import Batch
+    from agent.workflows.studies.compare.record import Comparison
+    from agent.workflows.studies.sweep.results import Sweep
+
 T = TypeVar("T")
 Parameters = Mapping[str, Any] | None
 Json = dict[str, Any]
 
 
-def _operation(
-    method: Callable[Concatenate["Service", P], Awaitable[T]],
-) -> Callable[Concatenate["Service", P], Coroutine[Any, Any, T]]:
-    """Make a failure of this machine's disk a `LabError`, like every other failure."""
+def _naming_disk_errors(cls: type[T]) -> type[T]:
+    """Make a failure of this machine's disk a `LabError` in every public operation, like every other failure."""
 
-    @functools.wraps(method)
-    async def wrapped(service: "Service", /, *arguments: P.args, **keywords: P.kwargs) -> T:
-        with storage_errors():
-            return await method(service, *arguments, **keywords)
+    def guarded(method: Callable[..., Awaitable[object]]) -> Callable[..., Awaitable[object]]:
+        @functools.wraps(method)
+        async def wrapped(*arguments: object, **keywords: object) -> object:
+            with storage_errors():
+                return await method(*arguments, **keywords)
 
-    return wrapped
+        return wrapped
+
+    for name, method in list(vars(cls).items()):
+        if inspect.iscoroutinefunction(method) and not name.startswith("_"):
+            setattr(cls, name, guarded(method))
+    return cls
 
 
 def _spec(parameters: Parameters, options: Json) -> RunSpec:
     return validate(RunSpec, options | ({"parameters": parameters} if parameters else {}), "usage", "run")
 
 
+@_naming_disk_errors
 class Service:
     """Use it with `async with`, which keeps connections open between calls.
 
@@ -87,7 +90,6 @@ class Service:
 
     # One run
 
-    @_operation
     async def run(
         self,
         /,
@@ -105,7 +107,6 @@ class Service:
         """
         return await runs.start(self._context(progress), experiment, host, _spec(parameters, options), detach)
 
-    @_operation
     async def plan(
         self,
         /,
@@ -117,9 +118,10 @@ class Service:
         **options: Any,
     ) -> Json:
         """Say what `run` would send and start, whether it fits, and its cost. The host may be off."""
-        return await plans.Planner(self._context(progress), host).plan(experiment, _spec(parameters, options))
+        from agent.workflows.plan import Planner
 
-    @_operation
+        return await Planner(self._context(progress), host).plan(experiment, _spec(parameters, options))
+
     async def validate(
         self,
         /,
@@ -133,51 +135,42 @@ class Service:
         options = await runs.validation_options(self._context(progress), host, minutes, options)
         return await self.run(runs.VALIDATION, host, progress=progress, **options)
 
-    @_operation
     async def wait(self, run_id: str, *, progress: Progress | None = None) -> Run:
         """Follow a run to its end and write its note, whatever step it had reached."""
         return await runs.wait(self._context(progress), run_id)
 
-    @_operation
     async def wait_all(self, *, progress: Progress | None = None) -> list[Run]:
         """Wait for every unfinished run. One whose host cannot be used comes back with `unreachable`."""
         return await runs.wait_all(self._context(progress))
 
-    @_operation
     async def status(self, run_id: str, *, progress: Progress | None = None) -> Run:
         """Return the run as it is now, and write its note if it has ended. It has `unreachable` if its host is."""
         return await runs.status(self._context(progress), run_id)
 
-    @_operation
     async def cancel(self, run_id: str, *, progress: Progress | None = None) -> Run:
         """Stop a run and all its processes, and keep what it has written. An ended run stays as it is."""
         return await runs.cancel(self._context(progress), run_id)
 
-    @_operation
     async def fetch(self, run_id: str, *, progress: Progress | None = None) -> Run:
         """Download the log so far, and the files if the run has ended. This writes no note."""
         return await runs.fetch(self._context(progress), run_id)
 
-    @_operation
     async def fetch_files(self, run_id: str, pattern: str | None = None) -> Json:
         """Download a run's files, also while it is running. A `pattern` lifts the size limits."""
         return await runs.fetch_files(self._context(), run_id, pattern)
 
-    @_operation
     async def copy_log(self, run_id: str, write: Callable[[bytes], object], follow: bool = False) -> Run:
         """Pass the whole log to `write`. With `follow`, continue until the run ends."""
         return await runs.copy_log(self._context(), run_id, write, follow)
 
-    @_operation
     async def report(self, run_id: str, *, bundle: str | os.PathLike[str] | None = None) -> Json:
         """Return a run with its `usage` and `advice`. With `bundle`, also pack them in that .tar.gz."""
-        return (
-            await asyncio.to_thread(monitor.report_usage, await self.status(run_id), self.workspace, bundle)
-        ).as_json()
+        from agent.workflows.monitor import report_usage
+
+        return await asyncio.to_thread(report_usage, await self.status(run_id), self.workspace, bundle)
 
     # Studies
 
-    @_operation
     async def run_group(
         self,
         /,
@@ -189,18 +182,20 @@ class Service:
         detach: bool = False,
         progress: Progress | None = None,
         **options: Any,
-    ) -> batch.Batch:
+    ) -> "Batch":
         """Run a group's experiments in turn, or the whole catalog. The same call resumes it."""
-        return await batch.run_group(self._context(progress), group, host, _spec(parameters, options), fresh, detach)
+        from agent.workflows.studies.batch import run_group
 
-    @_operation
+        return await run_group(self._context(progress), group, host, _spec(parameters, options), fresh, detach)
+
     async def plan_group(
         self, /, group: str | None = None, host: str | None = None, parameters: Parameters = None, **options: Any
     ) -> Json:
         """Return the `plans` of a group's experiments, and the `errors` of those that cannot run."""
-        return await plans.plan_group(self._context(), group, host, _spec(parameters, options))
+        from agent.workflows.plan import plan_group
 
-    @_operation
+        return await plan_group(self._context(), group, host, _spec(parameters, options))
+
     async def sweep(
         self,
         /,
@@ -210,65 +205,63 @@ class Service:
         *,
         progress: Progress | None = None,
         **options: Any,
-    ) -> Sweep:
+    ) -> "Sweep":
         """Run a grid, with a list of values for each parameter and for `gpus`. The same call resumes it.
 
         `options` are those of `run`, and best, each_host, fresh, detach, cancel and dry_run.
         """
+        from agent.workflows.studies.sweep.study import sweep
+
         return await sweep(self._context(progress), experiment, host, parameters or {}, options)
 
-    @_operation
     async def compare(
         self, /, a: Program, b: Program = None, *, progress: Progress | None = None, **options: Any
-    ) -> Comparison:
+    ) -> "Comparison":
         """Compare B with A. Two stored runs give a ratio; two things to run give a verdict."""
+        from agent.workflows.studies.compare.request import compare
+
         return await compare(self._context(progress), a, b, options)
 
-    @_operation
-    async def repeat(self, /, experiment: Program, *, progress: Progress | None = None, **options: Any) -> Comparison:
+    async def repeat(self, /, experiment: Program, *, progress: Progress | None = None, **options: Any) -> "Comparison":
         """Give a verdict for each race inside an experiment, from 6 or 18 fresh processes."""
+        from agent.workflows.studies.compare.request import repeat
+
         return await repeat(self._context(progress), experiment, options)
 
-    @_operation
     async def verify(
         self, /, run_id: str, host: str | None = None, *, progress: Progress | None = None, **options: Any
     ) -> Json:
         """Rerun a run's stored source, and judge each finding. `options` are tolerance_pct, varies and allow_busy."""
-        return (await verify.verify(self._context(progress), run_id, host, options)).model_dump(mode="json")
+        from agent.workflows.studies.verify import verify
+
+        return (await verify(self._context(progress), run_id, host, options)).model_dump(mode="json")
 
     # The notebook. None of these asks a host about a run that has ended.
 
-    @_operation
     async def experiments(self, name: str | None = None) -> list[Json]:
         """List the catalog and the workspace's own experiments, or describe one."""
         return await asyncio.to_thread(catalog.describe, self.workspace, name)
 
-    @_operation
     async def runs(self, limit: int | None = None, *, progress: Progress | None = None) -> list[Run]:
         """List the stored runs as last seen, newest first."""
         return await runs.newest(self._context(progress), limit)
 
-    @_operation
     async def stored(self, run_id: str) -> Run:
         """Return one run as last seen."""
         return self._context().store.find(run_id)
 
-    @_operation
     async def files(self, run_id: str) -> list[str]:
         """List the files of a run that have been downloaded."""
         return runs.local_files(self._context(), run_id)
 
-    @_operation
     async def write_note(self, run_id: str, lang: Lang | None = None, *, commentary: str | None = None) -> Run:
         """Write an ended run's note, or write it again. A model's `commentary` may cite only the run's figures."""
         return await runs.write_note(self._context(), run_id, lang, commentary)
 
-    @_operation
     async def update_memory(self, run_id: str, *, commentary: str | None = None) -> Run:
         """Put an ended run's findings in MEMORY.md, if it succeeded. This writes its note if there is none."""
         return await runs.update_memory(self._context(), run_id, commentary)
 
-    @_operation
     async def search(self, text: str, limit: int = 10) -> Json:
         """Return the notes and findings that match best, as `hits`, and their `total`."""
         from agent.notes.search import search_notebook
@@ -277,31 +270,26 @@ class Service:
         found = await asyncio.to_thread(search_notebook, self.workspace, text, limit, secrets, self.policy.inside)
         return found.as_json()
 
-    @_operation
     async def audit(self, *, fix: bool = False, check: bool = False) -> Json:
         """Check the notes and MEMORY.md against the runs. Mark stale findings, unless `check`."""
         from agent.workflows.audit import audit_notebook
 
-        return (await asyncio.to_thread(audit_notebook, self.workspace, fix, check)).as_json()
+        return asdict(await asyncio.to_thread(audit_notebook, self.workspace, fix, check))
 
-    @_operation
     async def forget(self, run_id: str, *, undo: bool = False, progress: Progress | None = None) -> Run:
         """Retract a run's findings, or give up on a run whose host is gone. Nothing is deleted."""
         return await runs.forget(self._context(progress), run_id, undo)
 
-    @_operation
     async def analyze(self, path: str | os.PathLike[str]) -> Json:
         """Return the `kind`, `facts` and `advice` of a profiler's or a GPU tool's saved output."""
         return (await asyncio.to_thread(analysis.analyze, Path(path), analysis.Limits.of(self.workspace))).as_json()
 
     # Hosts
 
-    @_operation
     async def hosts(self) -> list[Json]:
         """List the host profiles."""
         return describe_hosts(self.workspace)
 
-    @_operation
     async def check(
         self,
         host: str | None = None,
@@ -313,17 +301,16 @@ class Service:
         """Report what a host has, and which of a script's imports it lacks. An error's `context` is the report."""
         return (await hosts.check_host(self._context(progress), host, script, _spec(None, {"root": root}))).as_json()
 
-    @_operation
     async def look(self, host: str) -> Json:
         """Return what `watch` shows of one host."""
-        return await monitor.look(self._context(), host)
+        from agent.workflows.monitor import look
 
-    @_operation
+        return await look(self._context(), host)
+
     async def push(self, experiment: Program, host: str | None = None) -> Json:
         """Send a script and its files ahead of a run, without starting it."""
         return asdict(await hosts.push_script(self._context(), experiment, host))
 
-    @_operation
     async def push_data(
         self,
         folder: str | os.PathLike[str],
@@ -335,12 +322,10 @@ class Service:
         """Make the host's data set equal to `folder`. The earlier version stays whole until that is done."""
         return await hosts.push_data(self._context(progress), os.fspath(folder), host, name)
 
-    @_operation
     async def exec(self, command: str | None, host: str | None = None, *, console: Console | None = None) -> Json:
         """Run bash on a host, outside any run. Return its `exit_code`, and the ends of `stdout` and `stderr`."""
         return asdict(await execute(self._pool, self._context().profile(host), command, console or Console()))
 
-    @_operation
     async def clean(self, host: str | None = None, *, data: str | None = None) -> Json:
         """Remove from a host the runs that are fully downloaded, or one data set."""
         return asdict(await hosts.clean(self._context(), host, data))

@@ -291,11 +291,8 @@ class Run(Stored):
     @property
     def verifies(self) -> str | None:
         """The id of the run that this one repeats for `verify`."""
-        return (
-            self.part_of.removeprefix(VERIFY_PREFIX)
-            if self.part_of and self.part_of.startswith(VERIFY_PREFIX)
-            else None
-        )
+        part_of = self.part_of or ""
+        return part_of.removeprefix(VERIFY_PREFIX) if part_of.startswith(VERIFY_PREFIX) else None
 
     @property
     def verification(self) -> Verification | None:

@@ -57,10 +57,14 @@ def with_the_end(log: Path) -> Path:
     return end if log.name == "log.txt" and end.is_file() else log
 
 
-def tail(path: Path, lines: int) -> list[str]:
-    path = with_the_end(path)
+def read_end(path: Path, most_bytes: int) -> bytes:
+    """Return a file's last bytes, or nothing if there is no such file."""
     if not path.is_file():
-        return []
+        return b""
     with path.open("rb") as file:
-        file.seek(max(path.stat().st_size - WINDOW_BYTES, 0))
-        return shown_lines(file.read(WINDOW_BYTES), lines)
+        file.seek(max(path.stat().st_size - most_bytes, 0))
+        return file.read(most_bytes)
+
+
+def tail(path: Path, lines: int) -> list[str]:
+    return shown_lines(read_end(with_the_end(path), WINDOW_BYTES), lines)

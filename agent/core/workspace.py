@@ -2,7 +2,6 @@
 
 import os
 import zlib
-from dataclasses import dataclass
 from pathlib import Path
 
 from agent.core.errors import UsageError
@@ -22,9 +21,18 @@ def is_workspace(folder: Path) -> bool:
     return os.path.isfile(folder / SETTINGS_FILE) or os.path.isdir(folder / "notebook/experiments")
 
 
-@dataclass(frozen=True)
 class Workspace:
-    root: Path
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.settings_file = root / SETTINGS_FILE
+        self.memory = root / "MEMORY.md"
+        self.hosts = root / "hosts"
+        self.experiments = root / "experiments"
+        self.drafts = self.experiments / "agent"  # Where source that a model wrote is kept.
+        self.notebook = root / "notebook"
+        self.index = self.notebook / "index.json"
+        self.runs = self.notebook / "runs"
+        self.comparisons = self.notebook / "comparisons"
 
     @classmethod
     def find(cls, given: str | os.PathLike[str] | None = None) -> "Workspace":
@@ -38,42 +46,9 @@ class Workspace:
         return cls(root)
 
     @property
-    def settings_file(self) -> Path:
-        return self.root / SETTINGS_FILE
-
-    @property
-    def hosts(self) -> Path:
-        return self.root / "hosts"
-
-    @property
-    def experiments(self) -> Path:
-        return self.root / "experiments"
-
-    @property
-    def drafts(self) -> Path:
-        """Where source that a model wrote is kept."""
-        return self.experiments / "agent"
-
-    @property
-    def notebook(self) -> Path:
-        return self.root / "notebook"
-
-    @property
     def project(self) -> str:
         """Tells this workspace's data sets on a host from another's of the same name."""
         return place_id(self.root)
-
-    @property
-    def runs(self) -> Path:
-        return self.notebook / "runs"
-
-    @property
-    def comparisons(self) -> Path:
-        return self.notebook / "comparisons"
-
-    @property
-    def memory(self) -> Path:
-        return self.root / "MEMORY.md"
 
     def locate(self, typed: str) -> Path | None:
         """A path from the current folder, else from the workspace, if it exists. A link keeps its own name."""

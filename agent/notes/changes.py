@@ -19,7 +19,7 @@ from agent.core.run import Agreed, Agreement, Finding, Remark, Run
 from agent.core.spec import same_work
 from agent.core.store import RunStore
 from agent.core.workspace import Workspace
-from agent.notes.figures import both_figures
+from agent.notes.render import both_figures
 from agent.results.findings import matches_any, sounds_timed
 
 _IMPORT = re.compile(
@@ -45,14 +45,14 @@ def changed_since(run: Run, workspace: Workspace) -> list[str]:
         return kit / stored[name].name if stored[name].is_relative_to(folder / "kit") else root / name
 
     used = (name for name in _used(run, stored) if script or name != run.source.script)
-    return [name for name in used if not _is_same(stored[name], today(name))]
+    return [name for name in used if not is_same_file(stored[name], today(name))]
 
 
 def changed_between(earlier: Run, run: Run, store: RunStore) -> list[str]:
     """Return the files that `run` used, besides its script, that differ from those of `earlier`."""
     then, now = (_stored(store.folder(one.id)) for one in (earlier, run))
     used = (name for name in _used(run, now) if name != run.source.script and name in then)
-    return [name for name in used if not _is_same(then[name], now[name])]
+    return [name for name in used if not is_same_file(then[name], now[name])]
 
 
 def _stored(folder: Path) -> dict[str, Path]:
@@ -95,8 +95,10 @@ def _is_asked_for(path: Path, imported: set[str], named: set[str]) -> bool:
     return path.name in named or (path.suffix == ".py" and module in imported)
 
 
-def _is_same(stored: Path, today: Path) -> bool:
-    """Compare two files, ignoring line endings."""
+def is_same_file(stored: Path, today: Path) -> bool:
+    """Compare two files. A checkout with other line endings is no change."""
+    if stored == today:
+        return True
     return today.is_file() and stored.read_bytes().replace(b"\r\n", b"\n") == today.read_bytes().replace(b"\r\n", b"\n")
 
 
@@ -192,12 +194,8 @@ def _timing(stored: Finding, again: list[Finding], tolerance: float, elsewhere: 
     return agreement(stored, value, tolerance, verdict, _reason(code, stored.value, value, tolerance))
 
 
-def differences(run: Run, later: Run) -> list[Remark]:
-    """Return what changed between two runs, and may explain why they disagree."""
-    return [Remark.of(change) for change in _explanations(run, later)]
-
-
-def _explanations(run: Run, later: Run) -> Iterator[Message]:
+def explanations(run: Run, later: Run) -> Iterator[Message]:
+    """Yield what changed between two runs, and may explain why they disagree."""
     then, now = (one.environment | {"device": one.device.name} for one in (run, later))
     products = {"torch": "torch", "python": "Python", "cuda": "CUDA"}
     for key in ("device", *products, "driver", "threads"):
@@ -222,7 +220,7 @@ def contradiction(earlier: Run, run: Run, store: RunStore) -> Remark | None:
         named.append(message("verify.more", count=len(differing) - NAMED))
     sentences = [
         message("verify.contradiction", run=earlier.id[-8:], findings=joined(named)),
-        *_explanations(earlier, run),
+        *explanations(earlier, run),
     ]
     if files := changed_between(earlier, run, store):
         sentences.append(message("verify.files_changed", files=", ".join(files[:10])))

@@ -188,14 +188,10 @@ def _slug(name: str) -> str:
     return "-".join(re.findall(r"[^\W_]+", name.lower()))[:60].removeprefix("gpu-") or "script"
 
 
-def index_path(store: RunStore) -> Path:
-    return store.workspace.notebook / "index.json"
-
-
 def load_index(store: RunStore) -> Index:
     """Read the index, or rebuild it from the runs if it is missing or damaged."""
     try:
-        return read_stored(index_path(store), Index)
+        return read_stored(store.workspace.index, Index)
     except (FileNotFoundError, UsageError) as error:
         if isinstance(error, UsageError) and error.kind != "damaged":
             raise
@@ -203,7 +199,7 @@ def load_index(store: RunStore) -> Index:
 
 
 def save_index(store: RunStore, index: Index) -> None:
-    path, text = index_path(store), (index.model_dump_json(exclude_none=True) + "\n").encode()
+    path, text = store.workspace.index, (index.model_dump_json(exclude_none=True) + "\n").encode()
     if not path.is_file() or path.read_bytes() != text:  # The note and MEMORY.md both save it.
         write_atomically(path, text)
 

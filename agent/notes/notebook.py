@@ -21,7 +21,7 @@ from agent.core.workspace import Workspace, asset
 from agent.notes.blocks import Block, Render, stamp_of, write_block
 from agent.notes.changes import contradiction
 from agent.notes.memory import Entry, History, Index, load_index, memory_blocks, order_of, save_index
-from agent.notes.plots import draw, draw_telemetry, lines_of
+from agent.notes.plots import draw_lines, draw_telemetry, lines_of
 from agent.notes.render import renderer
 from agent.results.curves import Curve, load_curves
 from agent.results.profiling import analyses
@@ -83,7 +83,7 @@ def _profiles(run: Run, folder: Path, plotted: Plotter) -> list[dict[str, Any]]:
     for analysis in analyses(run, folder)[0]:
         plots = []
         if (tree := analysis.tree) and tree.total_us:
-            from agent.results.analysis.trace.flame import flame_graph
+            from agent.results.analysis.trace.summary import flame_graph
 
             plots = plotted("flame.png", partial(flame_graph, tree))
         shown.append({"analysis": analysis, "plots": plots})
@@ -97,8 +97,8 @@ def log_tail(folder: Path) -> str:
 def _table(table: Table, number: int, plotted: Plotter) -> dict[str, Any]:
     images = []
     for position, plot in enumerate(table.plots[:MAX_PLOTS], 1):
-        if lines_of(table, plot):
-            images += plotted(f"{number}-{position}.png", partial(draw, table, plot))
+        if lines := lines_of(table, plot):
+            images += plotted(f"{number}-{position}.png", partial(draw_lines, lines, plot))
     rows = table.rows if len(table.rows) <= MAX_ROWS else table.rows[: MAX_ROWS // 2] + table.rows[-MAX_ROWS // 2 :]
     return {
         "title": table.title,
@@ -122,8 +122,8 @@ def _curves(folder: Path, plotted: Plotter) -> list[dict[str, Any]]:
         keys, x = [curve.key for curve in curves], x or ("match" if source == "log.txt" else "row")
         rows = [{x: Cell(value=at), c.key: Cell(value=y)} for c in curves for at, y in c.points]
         table, plot = Table(Remark(text=""), rows), Plot(x=x, y=keys, by=None, log="")
-        if lines_of(table, plot):
-            plots = plotted(f"curve-{number}.png", partial(draw, table, plot, from_zero=False))
+        if lines := lines_of(table, plot):
+            plots = plotted(f"curve-{number}.png", partial(draw_lines, lines, plot, from_zero=False))
             drawn.append({"names": keys, "source": source, "plots": plots})
     return drawn
 

@@ -44,10 +44,6 @@ def lines_of(table: Table, plot: Plot) -> dict[str, Points]:
     return dict(list(lines.items())[:MAX_LINES])
 
 
-def draw(table: Table, plot: Plot, from_zero: bool = True) -> bytes:
-    return draw_lines(lines_of(table, plot), plot, from_zero)
-
-
 def draw_lines(lines: dict[str, Points], plot: Plot, from_zero: bool = True) -> bytes:
     """Return a PNG. Its title is left to the note, where it needs no font."""
     xs = [x for points in lines.values() for x, _ in points]

@@ -13,6 +13,7 @@ from agent.core.profile import Profile
 from agent.core.replies import ENDED, MAX_LISTED, STARTING, Fetched, Status, Survey
 from agent.core.run import Run, State
 from agent.core.secrets import printed_passwords
+from agent.core.text import counted
 from agent.hosts.client import HostClient
 from agent.runs import check, download, launch
 from agent.runs.context import Context
@@ -57,7 +58,8 @@ class RunHandle:
                     raise UsageError(error.kind, error.message, error.hint) from error
                 raise
             sent = f"{pushed.sent_files} sent ({quantity(pushed.sent_bytes, 'bytes')})"
-            self._progress.step("push", f"{_files(pushed.files)}, {sent if pushed.sent_files else 'all there already'}")
+            files = counted(pushed.files, "file")
+            self._progress.step("push", f"{files}, {sent if pushed.sent_files else 'all there already'}")
             self.run = await uninterrupted(
                 self.context.store.update, self.run.id, partial(note_progress, status=status)
             )
@@ -211,7 +213,7 @@ class RunHandle:
         took = "" if self.run.wall_s is None else f" after {quantity(round(self.run.wall_s, 2), 's')}"
         count = sum(1 for _ in list_files(self._folder / "files"))
         self._progress.step("run", f"{self.run.state}{took}")
-        self._progress.step("fetch", f"log and {_files(count)} in {self.run.dir}")
+        self._progress.step("fetch", f"log and {counted(count, 'file')} in {self.run.dir}")
 
     def _require_same_host(self) -> None:
         if (endpoint := self._profile.endpoint) != self.run.placement.endpoint:
@@ -224,7 +226,3 @@ class RunHandle:
                 run.state, run.reason = state, reason
 
         await self.update(end)
-
-
-def _files(count: int) -> str:
-    return "1 file" if count == 1 else f"{count} files"

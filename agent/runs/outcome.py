@@ -11,7 +11,7 @@ from agent.core.replies import ENDED, OVER_LOG_LIMIT, UNSURE, Gpu, LeftFile, Sta
 from agent.core.run import Device, Finding, Remark, Run, State
 from agent.core.secrets import masked
 from agent.core.settings import settings_of_run
-from agent.core.text import tail
+from agent.core.text import counted, tail
 from agent.results import profiling
 from agent.results.curves import save_curves
 from agent.results.failures import advise, diagnose, divergence
@@ -197,8 +197,8 @@ def leave_on_host(run: Run, left: list[LeftFile], count: int) -> None:
     logs = [one for one in left if one.reason == OVER_LOG_LIMIT]
     for log in logs:
         _warn(run, "outcome.log_left", path=log.path, run=run.id[-8:])
-    if count > len(logs):
-        sentences = [message("outcome.files_left", count=count - len(logs))]
+    if (others := count - len(logs)) > 0:
+        sentences = [message("outcome.files_left", count=others, files=counted(others, "file"))]
         if any(one.reason == _OVER_FETCH_LIMIT for one in left):
             sentences.append(message("outcome.raise_fetch_limit"))
         if len(run.unfetched) > len(logs):

@@ -15,7 +15,7 @@ from agent.core.profile import Profile, credential_files
 from agent.core.run import Run
 from agent.core.spec import RunSpec
 from agent.core.store import RunStore
-from agent.core.text import printable
+from agent.core.text import counted, printable
 from agent.core.workspace import Workspace
 from agent.hosts.transports.base import Ask, agrees
 from agent.runs.upload.bundle import NOTHING, Bundle
@@ -162,7 +162,7 @@ class ModelPolicy(Policy):
             self.time_limit(profile, gpus, timeout_s)
         except UsageError as error:
             limit = f"a limit of {timeout_s:g} s" if timeout_s else "no time limit"
-            if agrees(self.ask, f"{error.message} Allow this run, with {gpus} GPU(s) and {limit}?"):
+            if agrees(self.ask, f"{error.message} Allow this run, with {counted(gpus, 'GPU')} and {limit}?"):
                 return True
             raise
         return False

@@ -11,8 +11,6 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from pydantic import Field
-
 from agent.core.errors import LabError, UsageError
 from agent.core.files import write_atomically
 from agent.core.run import Run
@@ -20,14 +18,13 @@ from agent.core.secrets import known_secrets, masked
 from agent.core.store import RunStore
 from agent.core.text import decode, tail
 from agent.core.workspace import Workspace
-from agent.results.analysis.usage import DUTY_CYCLE, TOO_LITTLE
+from agent.results.analysis.usage import usage_remarks
 from agent.results.telemetry import Node, read_telemetry
 from agent.results.usage import diagnose_use, job_usage, summarise
 from agent.runs import check
 from agent.runs.context import Context
 from agent.runs.handle import RunHandle
-from agent.workflows.publish import publish
-from agent.workflows.studies.dependents import on_runs_ended
+from agent.workflows.publish import on_runs_ended, publish
 from gpuexp.units import quantity
 
 RECENT_RUNS = 200
@@ -79,32 +76,19 @@ def _latest(node: Node) -> dict[str, Any]:
     return {"node": node.name, "seconds": node.elapsed_s, "cores": node.cores, **own, "gpus": gpus}
 
 
-class UsageReport(Run):
-    """A run whose `usage` and `advice` are as of now, even if it is still running."""
-
-    time_limit_s: float | None
-    remarks: list[str]
-    bundle: str | None = Field(default=None, exclude=True)
-
-    def as_json(self) -> dict[str, Any]:
-        return super().as_json() | ({"bundle": self.bundle} if self.bundle else {})
-
-
-def report_usage(run: Run, workspace: Workspace, bundle: str | os.PathLike[str] | None) -> UsageReport:
+def report_usage(run: Run, workspace: Workspace, bundle: str | os.PathLike[str] | None) -> dict[str, Any]:
+    """Return a run whose `usage` and `advice` are as of now, even if it is still running."""
     folder = workspace.runs / run.id
     nodes = read_telemetry(folder)
     job = job_usage(run, nodes)
-    remarks = [DUTY_CYCLE] if job.gpus else []
-    if not job.has_enough_data:
-        remarks.append(TOO_LITTLE)
-    report = UsageReport(
-        **dict(run), time_limit_s=job.time_limit_s or run.timeout_s, remarks=[one.said(run.lang) for one in remarks]
-    )
-    report.usage, report.advice = [summarise(node) for node in nodes], diagnose_use(run, nodes, folder)
+    run = run.model_copy(update={"usage": list(map(summarise, nodes)), "advice": diagnose_use(run, nodes, folder)})
+    remarks = [remark.in_lang(run.lang) for remark in reversed(usage_remarks(job))]
+    limit_s = job.time_limit_s or run.timeout_s
+    made = run.as_json() | {"time_limit_s": limit_s and float(limit_s), "remarks": remarks}
     if bundle is not None:
-        _write_bundle(report, workspace, Path(bundle))
-        report.bundle = os.fspath(bundle)
-    return report
+        _write_bundle(run, made, workspace, Path(bundle))
+        made["bundle"] = os.fspath(bundle)
+    return made
 
 
 def bar(name: str, used: float | None, total: float | None, detail: str = "") -> str:
@@ -150,18 +134,18 @@ def _text(path: Path) -> str:
     return decode(path.read_bytes()[:MAX_SCRIPT_BYTES]) if path.is_file() else ""
 
 
-def _write_bundle(report: UsageReport, workspace: Workspace, path: Path) -> None:
+def _write_bundle(run: Run, made: dict[str, Any], workspace: Workspace, path: Path) -> None:
     """Pack a report for a help desk, with secrets masked. The host's profile, variables and data are left out."""
     if path.exists():
         raise UsageError("exists", f"{path} exists already.", "Remove it, or give --bundle another name.")
-    folder, secrets, made = workspace.root / report.dir, known_secrets(workspace), report.as_json()
+    folder, secrets = workspace.root / run.dir, known_secrets(workspace)
     shared = ["id", "job_id", "state", "reason", "exit_code", "device", "gpus", "nodes", "slurm", "directives"]
     shared += ("started_at", "ended_at", "environment", "usage", "advice")
-    script = folder / "source" / report.source.script
+    script = folder / "source" / run.source.script
     texts = {
         "report.txt": as_text(made),
         "job.json": json.dumps(masked({key: made[key] for key in shared}, secrets), indent=1, ensure_ascii=False),
-        "modules.txt": "\n".join((report.slurm or {}).get("modules", [])),
+        "modules.txt": "\n".join((run.slurm or {}).get("modules", [])),
         "job.sh": _text(folder / "job.sh"),
         f"script/{script.name}": _text(script),
         "log-end.txt": "\n".join(tail(folder / "log.txt", LOG_LINES)),
@@ -172,7 +156,7 @@ def _write_bundle(report: UsageReport, workspace: Workspace, path: Path) -> None
             if text:
                 text = _LIKE_A_TOKEN.sub("***", masked(masked(text, secrets), [], typed=True))
                 content = (text + "\n").encode(errors="replace")
-                member = tarfile.TarInfo(f"{report.id}/{name}")
+                member = tarfile.TarInfo(f"{run.id}/{name}")
                 member.size, member.mtime = len(content), int(time.time())
                 archive.addfile(member, io.BytesIO(content))
     write_atomically(path, packed.getvalue())

@@ -14,13 +14,14 @@ from agent.core.files import is_named, list_files
 from agent.core.run import Remark, Run, State
 from agent.core.settings import Lang
 from agent.core.spec import RunSpec
+from agent.core.text import counted
 from agent.core.workspace import Workspace
 from agent.notes.notebook import Notebook
 from agent.runs.context import Context
 from agent.runs.handle import RunHandle
 from agent.runs.prepare import Program, admit, prepare
 from agent.workflows import publish
-from agent.workflows.studies.dependents import on_run_revised, on_runs_ended, resolve_original_run
+from agent.workflows.publish import on_run_revised, on_runs_ended, resolve_original_run
 from gpuexp.signature import ParameterError
 
 AT_ONCE = 32  # Runs followed on one host. Each takes a thread in its worker.
@@ -89,7 +90,7 @@ async def wait_all(context: Context) -> list[Run]:
     runs = await asyncio.to_thread(lambda: [run for run in stored if not run.is_published][::-1])
     slots: defaultdict[str, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(AT_ONCE))
     if runs:
-        context.progress.notice(f"Waiting for {len(runs)} run(s).")
+        context.progress.notice(f"Waiting for {counted(len(runs), 'run')}.")
 
     async def reach(host: str) -> None:
         await context.on_host(context.profile(host), lambda client: client.ping())

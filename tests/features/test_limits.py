@@ -131,7 +131,7 @@ def test_outputs_far_over_the_fetch_limits_stay_on_the_host_and_a_long_log_takes
 
     log = user.root / run["dir"] / "log.txt"
     assert (run["state"], log.stat().st_size, len(list(log.with_name("files").iterdir()))) == ("succeeded", 2**30, 10)
-    assert "191 file(s)" in run["warnings"][0]["text"]
+    assert "191 files" in run["warnings"][0]["text"]
     assert "max_fetch_files" in run["warnings"][0]["text"]
     for path in (log, *user.home.glob(".gpu-experiment/runs/*/.run/log.txt")):
         path.unlink()

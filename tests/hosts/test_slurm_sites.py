@@ -111,4 +111,4 @@ def test_without_gres_a_run_takes_the_node_and_only_the_gpus_it_asked_for_and_ne
     assert run["environment"]["gpu_uuids"] == fake.uuids[:1]
     assert user.read(f"{run['dir']}/log.txt") == f"{fake.uuids[0]}\n"
     assert "OverSubscribe=NO" in site.run("scontrol", "-M", "annex", "show", "job", run["job_id"])
-    assert "shows 2 GPU(s), and the run needs 3" in user.json("run", "job.sh", "--gpus", "3", status=1)["reason"]
+    assert "shows 2 GPUs, and the run needs 3" in user.json("run", "job.sh", "--gpus", "3", status=1)["reason"]

@@ -99,10 +99,7 @@ def finish(tmp_path_factory):
         if not run.is_published:
             run = notebook.update_memory(notebook.write_note(run))
         show_run(Session(json=False, workspace_option=str(user.root)), run)
-        json.dumps(
-            [monitor.report_usage(run, service.workspace, None).as_json(), store.load(run.id).as_json()],
-            allow_nan=False,
-        )
+        json.dumps([monitor.report_usage(run, service.workspace, None), store.load(run.id).as_json()], allow_nan=False)
         assert run.ended
         assert run.is_published
         assert run.started_at is None or run.id in user.read(run.note)

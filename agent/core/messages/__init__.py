@@ -17,6 +17,10 @@ class Message(NamedTuple):
     def in_lang(self, lang: str) -> str:
         return self.zh if lang == "zh" else self.en
 
+    def said(self, lang: str) -> str:
+        """The name by which templates, including users' own, call `in_lang`."""
+        return self.in_lang(lang)
+
 
 @cache
 def _topic(name: str) -> dict[str, dict[str, str]]:
@@ -46,3 +50,8 @@ def marked(figure: str, host_bound: bool, lang: str = "en") -> str:
 
 def legend(lang: str = "en") -> str:
     return message("notes.host_bound_legend").in_lang(lang)
+
+
+def in_lang(lang: str, en: str | None, zh: str | None) -> str:
+    """Choose between the two languages of a stored text."""
+    return (zh if lang == "zh" else None) or en or ""

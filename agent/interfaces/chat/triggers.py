@@ -14,11 +14,11 @@ from typing import Any
 from agent.core import catalog
 from agent.core.errors import UsageError
 from agent.core.events import Progress
-from agent.core.messages import message
+from agent.core.messages import in_lang, message
 from agent.core.run import Run, State
 from agent.core.store import RunStore
-from agent.notes.figures import figure
 from agent.notes.memory import load_index
+from agent.notes.render import figure
 from agent.service import Service
 
 EXAMPLES = '"gpu test", "gpu benchmark", "A16 benchmark", "run gpu experiment cuda graph" and "跑GPU实验 cuda graph"'
@@ -195,14 +195,10 @@ def _covers(words: list[str], texts: list[str]) -> bool:
     return all(word.removesuffix("s") in known if word.isascii() else word in joined for word in map(_squeezed, words))
 
 
-def _in_lang(lang: str, en: str, zh: str | None) -> str:
-    return zh if zh and lang == "zh" else en
-
-
 def _offer(opening: str, entries: list[Entry], lang: str) -> str:
     lines = [message(opening).in_lang(lang)]
     for entry in entries:
-        question = _in_lang(lang, entry.get("question", ""), entry.get("question_zh"))
+        question = in_lang(lang, entry.get("question", ""), entry.get("question_zh"))
         lines.append(f"  {message('chat.phrase').in_lang(lang)} {entry['name']}    {question}".rstrip())
     return "\n".join(lines)
 
@@ -223,11 +219,11 @@ def _summary(run: Run, trigger: Trigger, host: str | None) -> str:
     if trigger.card and host is None:
         lines.append(message("chat.no_such_card", card=trigger.card.upper()).in_lang(lang))
     if run.state is State.SUCCEEDED:
-        lines += [_in_lang(lang, remark.text, remark.text_zh) for remark in run.conclusions]
+        lines += [in_lang(lang, remark.text, remark.text_zh) for remark in run.conclusions]
         lines += [f"  {f.key} = {figure(f, run.lang)} ({f.basis})" for f in run.findings[:12]]
-    lines += [_in_lang(lang, remark.text, remark.text_zh) for remark in run.warnings]
+    lines += [in_lang(lang, remark.text, remark.text_zh) for remark in run.warnings]
     for advice in run.advice:
-        lines += [_in_lang(lang, advice.evidence, advice.evidence_zh), _in_lang(lang, advice.action, advice.action_zh)]
+        lines += [in_lang(lang, advice.evidence, advice.evidence_zh), in_lang(lang, advice.action, advice.action_zh)]
     if run.note:
         lines.append(message("chat.note", path=run.note).in_lang(lang))
     return "\n".join(lines)

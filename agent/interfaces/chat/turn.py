@@ -1,18 +1,38 @@
-"""The model's turn after one message: its replies, their tool calls, and the retries."""
+"""The model's turn after one message: its streamed replies, their tool calls, the API's failures, and the retries."""
 
 import json
+import re
 from asyncio import sleep, to_thread
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
-from agent.core.errors import LabError, UsageError
+import anthropic
+
+from agent.core.errors import HostError, LabError, UsageError
 from agent.core.events import Progress
 from agent.core.secrets import known_secrets, masked
 from agent.core.settings import load_settings
-from agent.interfaces.chat.claude import NEW_CHAT, Claude, Response, Transient
-from agent.interfaces.chat.conversation import Block, Conversation, text_block, tool_result
-from agent.interfaces.chat.triggers import Answer
+from agent.interfaces.chat.conversation import Block, Conversation, Message, text_block, tool_result, without_thinking
+from agent.interfaces.chat.triggers import EXAMPLES, Answer
 from agent.interfaces.tools import TOOLS, Caller, briefing
 from agent.service import Service
+
+TRY_AGAIN = "run `gpu-experiment chat --continue 'try again'`"
+NEW_CHAT = "Start a new chat, which still has MEMORY.md and the runs, or choose a --model with a larger context."
+CHECK_URL = "Set ANTHROPIC_BASE_URL to a server that speaks the Anthropic Messages API, or unset it."
+# An error inside a stream comes after the status 200, and has only its type.
+_STATUSES = {"invalid_request_error": 400, "authentication_error": 401, "billing_error": 402, "permission_error": 403}
+_STATUSES |= {"not_found_error": 404, "request_too_large": 413, "rate_limit_error": 429}
+# These two have no status of their own, and mostly no code.
+_UNPAID = re.compile(r"credit balance|API usage limits|spend_limit", re.IGNORECASE)
+_TOO_LONG = re.compile(r"prompt is too long|context (window|size|length|limit)", re.IGNORECASE)
+
+Mask = Callable[[str], str]
+
+MAX_TOKENS = 16_000
+_CACHED = {"cache_control": {"type": "ephemeral"}}
 
 RETRY_WAITS_S = (1, 2, 4, 8)
 LONGEST_WAIT_S = 60  # Rate limits are counted by the minute.
@@ -25,6 +45,150 @@ _TOKENS = (
     "Tokens: {0[input_tokens]:,} in, {0[cache_read_input_tokens]:,} read from cache, "
     "{0[cache_creation_input_tokens]:,} written to cache, {0[output_tokens]:,} out"
 )
+
+
+class Transient(HostError):
+    """A failure that may pass. `wait_s` is how long the server asked to be left alone."""
+
+    def __init__(self, kind: str, message: str, hint: str, wait_s: float = 0) -> None:
+        super().__init__(kind, message, hint)
+        self.wait_s = wait_s
+
+
+def broken_reply(reason: str) -> Transient:
+    return Transient("model", f"The model's reply was cut off: {reason}", f"Nothing is lost: {TRY_AGAIN}.")
+
+
+def explain(error: Exception, model: str, has_begun: bool, mask: Mask) -> LabError:
+    if isinstance(error, anthropic.APIStatusError):
+        return _from_status(error, model, _shown(str(error.api_message or error.body or "(nothing)"), mask))
+    cause = error.__cause__ if isinstance(error, anthropic.APIConnectionError) else None
+    said = _shown(str(cause or "") or str(error) or type(error).__name__, mask)
+    if has_begun:
+        return broken_reply(said)
+    if isinstance(error, anthropic.APIConnectionError):
+        hint = f"Check the network, ANTHROPIC_BASE_URL and HTTPS_PROXY, then {TRY_AGAIN}."
+        return Transient("model", f"The API at {error.request.url.host} cannot be reached: {said}", hint)
+    hint = "Check the values of ANTHROPIC_API_KEY, ANTHROPIC_BASE_URL and the proxy variables."
+    return UsageError("model", f"No request could be made to the API: {said}", hint)
+
+
+def _shown(text: str, mask: Mask) -> str:
+    """Masked before it is cut, since half a secret is not recognised. A proxy's answer is often a web page."""
+    if text.lstrip().startswith("<"):
+        text = re.sub(r"(?is)<(script|style)\b.*?</\1>|<[^<>]*>", " ", text[:100_000])
+    return " ".join(mask(text).split())[:400]
+
+
+def _from_status(error: anthropic.APIStatusError, model: str, said: str) -> LabError:
+    status = _STATUSES.get(str(error.type), 500) if error.response.is_success else error.status_code
+    url, words = error.request.url, f"{error.error_code} {said}"
+
+    def message(cause: str) -> str:
+        return f"{cause}. {url.host} said ({error.type if error.response.is_success else f'HTTP {status}'}): {said}"
+
+    if status == 401:
+        hint = f"Set ANTHROPIC_API_KEY, or else ANTHROPIC_AUTH_TOKEN, to a valid key. These need none: {EXAMPLES}."
+        return UsageError("api_key", message("The API refused the key"), hint)
+    if status == 402 or (status in (400, 403, 429) and _UNPAID.search(words)):
+        hint = f"Add credit or raise the limit on the account's billing page, then {TRY_AGAIN}."
+        return UsageError("billing", message("The account is out of credit, or at its spending limit"), hint)
+    if status == 403:
+        hint = f"Check that the key may use {model}, and that your region and any proxy allow this server."
+        return UsageError("forbidden", message("Access to the API was denied"), hint)
+    if status == 404 and "model" in said.lower() and not url.path.endswith("/v1/v1/messages"):
+        hint = "Choose another with --model, or with `model` in gpu-experiment.toml."
+        return UsageError("model", message(f"The API has no model {model!r} for this key"), hint)
+    if status in (404, 405):
+        doubled = re.search(r"(/v1(/messages)?)/v1/messages$", url.path)
+        hint = f"Remove {doubled[1]} from the end of ANTHROPIC_BASE_URL." if doubled else CHECK_URL
+        return UsageError("base_url", message(f"The server has no Messages API at {url.path}"), hint)
+    if status == 413 or (status == 400 and _TOO_LONG.search(words)):
+        return UsageError("too_long", message("The conversation is too long for the model"), NEW_CHAT)
+    asked = error.response.headers.get("retry-after", "")
+    wait_s = float(asked) if re.fullmatch(r"\d{1,9}(\.\d+)?", asked) else 0
+    if status == 429:
+        hint = f"Wait {f'{wait_s:.0f} s' if wait_s >= 1 else 'a minute'}, then {TRY_AGAIN}."
+        return Transient("rate_limit", message("The account's rate limit was reached"), hint, wait_s)
+    if status in (408, 409) or status >= 500:
+        return Transient("model", message("The API is not available"), f"Wait a little, then {TRY_AGAIN}.", wait_s)
+    hint = "Correct what the server names. If that is one of the messages, start a new chat, without --continue."
+    return UsageError("model", message("The API refused the request"), hint)
+
+
+@dataclass(frozen=True)
+class Response:
+    blocks: list[Block]
+    stop_reason: str
+    explanation: str  # Of a refusal.
+    malformed: set[str]  # Tool calls whose arguments were not whole JSON.
+
+
+class Claude:
+    def __init__(self, credentials: dict[str, Any], model: str, mask: Mask) -> None:
+        self._model, self._mask = model, mask
+        self.usage: Counter[str] = Counter()
+        try:
+            # The caller retries: the SDK would wait in silence, and does not retry once a stream has begun.
+            self._client = anthropic.AsyncAnthropic(**credentials, max_retries=0)
+        except Exception as error:  # The HTTP library's, for a base URL or a proxy that it cannot use.
+            raise explain(error, model, False, mask) from error
+
+    async def close(self) -> None:
+        await self._client.close()
+
+    async def respond(
+        self, system: list[str], messages: list[Message], on_text: Callable[[str], None], on_end: Callable[[], None]
+    ) -> Response:
+        """Get one reply. `on_text` gets each piece of text, and `on_end` is called after each block of text."""
+        # One cache point after the tools and system prompt, and one that moves with the conversation.
+        *earlier, last = messages
+        request: dict[str, Any] = {
+            "system": [{"type": "text", "text": text, **_CACHED} for text in system],
+            "tools": [{"name": t.name, "description": t.description, "input_schema": t.schema} for t in TOOLS.values()],
+            "messages": [*earlier, {**last, "content": [*last["content"][:-1], last["content"][-1] | _CACHED]}],
+        }
+        arguments: defaultdict[int, str] = defaultdict(str)
+        message = None
+        try:
+            async with self._client.messages.stream(model=self._model, max_tokens=MAX_TOKENS, **request) as stream:
+                async for event in stream:
+                    message = stream.current_message_snapshot
+                    if event.type == "text":
+                        on_text(event.text)
+                    elif event.type == "content_block_stop" and event.content_block.type == "text":
+                        on_end()
+                    elif event.type == "content_block_delta" and event.delta.type == "input_json_delta":
+                        arguments[event.index] += event.delta.partial_json
+        except BrokenPipeError:
+            raise
+        except Exception as error:  # A stream that breaks raises whatever the HTTP or JSON library does.
+            raise explain(error, self._model, message is not None, self._mask) from error
+        finally:  # Half a reply is charged too.
+            usage = message.usage.to_dict() if message and message.usage else {}
+            self.usage.update({key: count for key, count in usage.items() if isinstance(count, int)})
+        if message is None and "event-stream" not in (sent := stream.response.headers.get("content-type", "data")):
+            raise UsageError("base_url", f"{stream.response.url.host} sent {sent}, not a model's reply.", CHECK_URL)
+        if message is None or message.stop_reason is None:
+            raise broken_reply("the server ended the stream early.")
+        blocks = [block.to_dict(exclude_none=True, warnings=False) for block in message.content]
+        # The SDK silently completes half a JSON text.
+        malformed = {str(blocks[index].get("id")) for index, text in arguments.items() if not _is_json(text or "{}")}
+        for block in blocks:
+            if not isinstance(block.get("input", {}), dict):  # The API would refuse to take it back.
+                block["input"] = {}
+                malformed.add(str(block["id"]))
+        explanation = getattr(message.stop_details, "explanation", None) or ""
+        # A call that was repaired is no longer what the thinking after it was signed with.
+        return Response(without_thinking(blocks) if malformed else blocks, message.stop_reason, explanation, malformed)
+
+
+def _is_json(text: str) -> bool:
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    return True
 
 
 class Unfinished(LabError):

@@ -11,7 +11,7 @@ from agent.core.messages import message
 from agent.interfaces.cli.output import say, table
 from agent.interfaces.cli.session import Session, command
 from agent.results.analysis import Analysis, Limits, analyze
-from agent.results.analysis.trace.flame import flame_graph
+from agent.results.analysis.trace.summary import flame_graph
 
 
 @command

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from agent.core.messages import legend
+from agent.core.messages import in_lang, legend
 from agent.core.replies import NOT_A_FILE
 from agent.core.run import Run, State, money, total_cost
 from agent.core.text import counted, decode
@@ -14,7 +14,7 @@ from agent.interfaces.cli.options import detach_option, given, host_option, run_
 from agent.interfaces.cli.output import MAX_SHOWN, caution, labelled, next_step, say, say_omitted, table
 from agent.interfaces.cli.session import Session, command, print_json
 from agent.notes.export import findings_csv
-from agent.notes.figures import doubt, figure, spread
+from agent.notes.render import doubt, figure, spread
 from gpuexp.signature import as_typed
 from gpuexp.units import quantity
 
@@ -253,11 +253,6 @@ def _has_failed(run: Run) -> bool:
 
 def cost_of(run: Run | None) -> str | None:
     return money(run.cost) if run and run.cost is not None else None
-
-
-def in_lang(lang: str, en: str | None, zh: str | None) -> str:
-    """Choose between the two languages of a stored text."""
-    return (zh if lang == "zh" else None) or en or ""
 
 
 def report_run(session: Session, run: Run) -> int:

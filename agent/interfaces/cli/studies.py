@@ -6,20 +6,19 @@ from typing import Any, TypeVar
 import click
 
 from agent.core.errors import LabError
-from agent.core.messages import marked
+from agent.core.messages import in_lang, marked
 from agent.core.run import Agreement, State, money
 from agent.core.text import counted
 from agent.interfaces.cli.options import given, host_option, pairs, run_id_argument, spec_options
 from agent.interfaces.cli.output import MAX_SHOWN, caution, labelled, next_step, say, say_omitted, table
-from agent.interfaces.cli.runs import cost_of, in_lang, show_summary
+from agent.interfaces.cli.runs import cost_of, show_summary
 from agent.interfaces.cli.session import Session, command
-from agent.notes.figures import both_figures, figure
+from agent.notes.render import both_figures, figure
 from agent.workflows.studies.batch import Batch
 from agent.workflows.studies.compare.record import Comparison
 from agent.workflows.studies.study import RESUME_HINT, StudyStopped
 from agent.workflows.studies.sweep.note import columns
-from agent.workflows.studies.sweep.record import Sweep
-from agent.workflows.studies.sweep.results import finding_of
+from agent.workflows.studies.sweep.results import Sweep, finding_of
 from gpuexp.signature import as_typed
 
 T = TypeVar("T")

@@ -14,7 +14,7 @@ from agent.core.run import Run
 from agent.core.secrets import MAX_SEARCHED_BYTES, as_printed, find, hide, known_secrets
 from agent.core.store import RunStore
 from agent.core.workspace import Workspace
-from agent.interfaces.tools.replies import TextReply
+from agent.interfaces.tools.replies import ToolReply, of_text
 from agent.runs.policy import Policy
 
 PIECE_CHARS = 3000  # As JSON. MCP sends a reply twice, as text and as structure, and both together should stay short.
@@ -26,7 +26,7 @@ def find_file(policy: Policy, run: Run | None, what: str, name: str | None) -> P
     return policy.inside(_of_run(policy.workspace, run, what, name)) if run else _of_workspace(policy, name)
 
 
-def read_piece(policy: Policy, run: Run | None, what: str | None, name: str | None, offset: int | None) -> TextReply:
+def read_piece(policy: Policy, run: Run | None, what: str | None, name: str | None, offset: int | None) -> ToolReply:
     """Return the text from byte `offset` on, or without one the end of a log."""
     what = what or ("file" if name else "log")
     path = find_file(policy, run, what, name)
@@ -44,7 +44,7 @@ def read_piece(policy: Policy, run: Run | None, what: str | None, name: str | No
         length = len(data) * 3 // 4
     end = start + len(data)
     step = f"Call read with offset={end} for what follows." if end < size else "This is its end."
-    return TextReply(next=step, text=text, end=end, bytes=size)
+    return of_text(step, text, end, size)
 
 
 def read_lines(policy: Policy, path: Path, start: int, length: int) -> bytes:
@@ -61,13 +61,13 @@ def read_lines(policy: Policy, path: Path, start: int, length: int) -> bytes:
     return piece[: piece.rfind(b"\n") + 1] or re.sub(rb"[\xc0-\xff][\x80-\xbf]{0,3}\Z", b"", piece)
 
 
-def _end_of_log(policy: Policy, path: Path) -> TextReply:
+def _end_of_log(policy: Policy, path: Path) -> ToolReply:
     size = path.stat().st_size
     data = read_lines(policy, path, max(size - logs.WINDOW_BYTES, 0), logs.WINDOW_BYTES)
     text = "\n".join(logs.shown_lines(data, 200))[-PIECE_CHARS:]
     while _too_long(text):
         text = text[len(text) // 8 :]
-    return TextReply(next="This is its end. Call read with offset=0 for its start.", text=text, end=size, bytes=size)
+    return of_text("This is its end. Call read with offset=0 for its start.", text, size, size)
 
 
 def _too_long(text: str) -> bool:

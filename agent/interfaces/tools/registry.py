@@ -1,4 +1,4 @@
-"""What a tool is: pydantic in, pydantic out, and a reply of bounded size."""
+"""What a tool is: validated arguments, and a reply of bounded size."""
 
 import asyncio
 import json
@@ -8,12 +8,14 @@ from enum import Enum, auto
 from inspect import getdoc
 from typing import Any, TypeVar, get_type_hints
 
+from pydantic_core import to_jsonable_python
+
 from agent.core.errors import HostError, LabError, UsageError, storage_errors, suggest
 from agent.core.events import Progress
 from agent.core.placeholders import names_in
 from agent.core.secrets import known_secrets, masked
 from agent.core.settings import Strict, validate
-from agent.interfaces.tools.replies import RunReply, ToolReply
+from agent.interfaces.tools.replies import ToolReply, of_run
 from agent.service import Json, Service
 
 _TRANSLATIONS = {"question_zh", "title_zh", "text_zh", "reason_zh", "action_zh"}
@@ -60,7 +62,7 @@ class Tool:
             raise UsageError("secret", "A call cannot hold a secret's placeholder.", "Resume the run, or ask the user.")
         with storage_errors():
             reply = await self._within_deadline(caller, validate(self.arguments, arguments, "arguments", self.name))
-        return _fitted(caller, _english(reply.model_dump(mode="json")), reply.rest)
+        return _fitted(caller, _english(to_jsonable_python(reply.fields, inf_nan_mode="null")), reply.rest)
 
     async def _within_deadline(self, caller: Caller, arguments: Strict) -> ToolReply:
         try:
@@ -70,9 +72,9 @@ class Tool:
             if caller.progress.run is None:
                 message = f"{self.name} had no answer from the host in {caller.deadline_s:g} s. No run was started."
                 raise HostError("slow", message, "Try again, or ask the user to check the host.") from error
-        reply = RunReply.of(await caller.service.stored(caller.progress.run.id))
+        reply = of_run(await caller.service.stored(caller.progress.run.id))
         if self.name not in ("run_experiment", "run_status"):
-            reply.next = f"{self.name} did not finish in {caller.deadline_s:g} s. Call it again."
+            reply.fields["next"] = f"{self.name} did not finish in {caller.deadline_s:g} s. Call it again."
         return reply
 
 

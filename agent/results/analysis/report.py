@@ -57,19 +57,9 @@ class Limits(NamedTuple):
             raise too_large(f"it has over {self.events:,} events", "max_trace_events")
 
 
-class Words(Message):
-    """A message as `profile.md.j2` gets it. Users' copies of that template call `said`."""
-
-    said = Message.in_lang
-
-
-def words(code: str, /, **values: object) -> Words:
-    return Words(*message(code, **values))
-
-
-def labels(*names: str) -> list[Words]:
+def labels(*names: str) -> list[Message]:
     """Return the headings of a table's columns."""
-    return [words(f"columns.{name}") for name in names]
+    return [message(f"columns.{name}") for name in names]
 
 
 @dataclass
@@ -93,16 +83,16 @@ class Tip:
         return self.why.zh
 
     @property
-    def action(self) -> Words:
-        return words(f"advice.{self.rule}")
+    def action(self) -> Message:
+        return message(f"advice.{self.rule}")
 
     @property
-    def gain(self) -> Words | None:
+    def gain(self) -> Message | None:
         if self.max_speedup is not None:
             times = f"{self.max_speedup:,.{2 if self.max_speedup < 10 else 0}f}"
-            return words("analysis.estimated_gain" if self.estimated else "analysis.most_gain", times=times)
+            return message("analysis.estimated_gain" if self.estimated else "analysis.most_gain", times=times)
         if self.bytes_at_stake is not None:
-            return words("analysis.bytes_affected", size=size(self.bytes_at_stake))
+            return message("analysis.bytes_affected", size=size(self.bytes_at_stake))
         return None
 
     def as_json(self) -> dict[str, Any]:
@@ -129,22 +119,22 @@ class Tip:
 
 @dataclass
 class AnalysisTable:
-    title: Words
-    columns: list[Words]
-    rows: Sequence[Sequence[str | Words]]
+    title: Message
+    columns: list[Message]
+    rows: Sequence[Sequence[str | Message]]
 
     def cells(self, lang: str) -> list[list[str]]:
-        return [[cell.said(lang) if isinstance(cell, Words) else cell for cell in row] for row in self.rows]
+        return [[cell.in_lang(lang) if isinstance(cell, Message) else cell for cell in row] for row in self.rows]
 
 
 @dataclass
 class Analysis:
     kind: str
-    headline: Words
+    headline: Message
     facts: dict[str, Any]
     advice: list[Tip] = field(default_factory=list)
     tables: list[AnalysisTable] = field(default_factory=list)
-    remarks: list[Words] = field(default_factory=list)  # What the file cannot tell.
+    remarks: list[Message] = field(default_factory=list)  # What the file cannot tell.
     tree: "Frame | None" = None
 
     def as_json(self) -> dict[str, Any]:

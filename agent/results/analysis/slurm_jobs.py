@@ -5,7 +5,8 @@ import re
 from dataclasses import asdict, replace
 from itertools import pairwise
 
-from agent.results.analysis.report import Analysis, Words, cut_off, too_large, words
+from agent.core.messages import Message, message
+from agent.results.analysis.report import Analysis, cut_off, too_large
 from agent.results.analysis.usage import GIB, GpuUsage, JobUsage, NodeUsage, advise_job, usage_remarks, usage_table
 from agent.results.numbers import parse_reading, slurm_seconds
 
@@ -16,7 +17,7 @@ _TITLE = "Slurm Job Statistics"
 _START = re.compile(rf"{_TITLE}(?:(?:.{{0,200}}\n){{1,4}}?[ \t]*Job ID: )?|(?:^[ \t]*|(?<=\S))Job ID: ", re.MULTILINE)
 
 
-def _last_report(text: str, title: str = "") -> tuple[str, list[Words]]:
+def _last_report(text: str, title: str = "") -> tuple[str, list[Message]]:
     """Return the last report in the text, so that figures never mix jobs, and a caution if there are others."""
     if len(text) > MAX_CHARS:
         raise too_large(f"a job's report has over {MAX_CHARS >> 20} MiB")
@@ -24,7 +25,7 @@ def _last_report(text: str, title: str = "") -> tuple[str, list[Words]]:
     reports = [part for part in parts if part.startswith(_TITLE) or "State" in _fields(part)]  # Logs print ids too.
     report = next((part for part in reversed(reports) if part.startswith(title)), "")
     if len(reports) > 1:
-        return report, [words("analysis.several_reports", count=len(reports), job=_fields(report).get("Job ID"))]
+        return report, [message("analysis.several_reports", count=len(reports), job=_fields(report).get("Job ID"))]
     return report, []
 
 
@@ -73,7 +74,7 @@ def read_seff(text: str) -> Analysis:
     named = [replace(node, name=host, gpus=gpus) for host, gpus in _gpu_tables(text).items()]
     job = JobUsage(named + [node] * (count - len(named)), _seconds(elapsed), _seconds(limit))
     if "Peak GPU Utilisation" in fields:
-        remarks.append(words("analysis.peak_not_mean"))
+        remarks.append(message("analysis.peak_not_mean"))
     return _analysis("seff", fields, job, JobUsage(named or [node]), remarks)
 
 
@@ -155,7 +156,7 @@ def _overall(text: str, fields: dict[str, str]) -> list[NodeUsage]:
     return [NodeUsage("", _number(fields.get("CPU Cores")), bars.get("CPU utilization"), used, requested, gpus)]
 
 
-def _analysis(kind: str, fields: dict[str, str], job: JobUsage, shown: JobUsage, remarks: list[Words]) -> Analysis:
+def _analysis(kind: str, fields: dict[str, str], job: JobUsage, shown: JobUsage, remarks: list[Message]) -> Analysis:
     job_id, (state, _, ending) = fields.get("Job ID"), fields.get("State", "").partition(" (")
     code = _number(ending.partition("exit code")[2])
     job.completed, job.out_of_memory = state == "COMPLETED", state.startswith("OUT_OF_ME")
@@ -165,5 +166,5 @@ def _analysis(kind: str, fields: dict[str, str], job: JobUsage, shown: JobUsage,
         "time_limit_s": job.time_limit_s,
         "nodes": [asdict(node) for node in shown.nodes],
     }
-    headline = words("analysis.slurm_job", job=job_id, state=state)
+    headline = message("analysis.slurm_job", job=job_id, state=state)
     return Analysis(kind, headline, facts, advise_job(job), [usage_table(shown)], remarks + usage_remarks(job))

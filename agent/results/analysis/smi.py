@@ -7,8 +7,8 @@ from itertools import pairwise
 from typing import Any
 from xml.etree import ElementTree
 
-from agent.core.messages import message
-from agent.results.analysis.report import Analysis, AnalysisTable, Tip, Unreadable, Words, cut_off, labels, words
+from agent.core.messages import Message, message
+from agent.results.analysis.report import Analysis, AnalysisTable, Tip, Unreadable, cut_off, labels
 from agent.worker.devices import smi
 from agent.worker.devices.smi import COLUMN, Gpu, at, number
 
@@ -102,7 +102,7 @@ def read_nvidia_csv(text: str) -> Analysis:
     return analysis
 
 
-def _check_end(text: str) -> list[Words]:
+def _check_end(text: str) -> list[Message]:
     """Return a caution if the last value may be cut short. A pasted file can lack its last line feed and be whole."""
     *_, header = re.finditer(CSV_HEADER, text, re.MULTILINE)
     rows = text[header.end() :]
@@ -117,10 +117,10 @@ def _check_end(text: str) -> list[Words]:
         return []
     if unit and re.search(r"\d (MiB|MHz|%|W)", rows):
         raise cut_off("its last value has no unit, though others have")
-    return [words("analysis.last_value_may_be_cut", column=column, value=value[:80])]
+    return [message("analysis.last_value_may_be_cut", column=column, value=value[:80])]
 
 
-def _last_readings(rows: list[dict[str, str]]) -> tuple[list[dict[str, str]], Words | None]:
+def _last_readings(rows: list[dict[str, str]]) -> tuple[list[dict[str, str]], Message | None]:
     """Return each GPU's last row, since a loop (-l) repeats them, and a caution if telling them apart is a guess."""
     for key in _IDENTITY:
         if not any(row.get(key, "N/A").startswith(("N/A", "[")) for row in rows):  # Errors come in brackets.
@@ -131,10 +131,10 @@ def _last_readings(rows: list[dict[str, str]]) -> tuple[list[dict[str, str]], Wo
     try:
         times = [datetime.strptime(row["timestamp"], "%Y/%m/%d %H:%M:%S.%f") for row in rows[:1000]]
     except (KeyError, ValueError):
-        return rows, words("analysis.each_row_a_gpu")
+        return rows, message("analysis.each_row_a_gpu")
     gaps = [(later - earlier).total_seconds() for earlier, later in pairwise(times)]
     count = next((n for n, gap in enumerate(gaps, 1) if gap > max(_ROUND_S, max(gaps) / 2)), len(rows))
-    return rows[: len(rows) // count * count][-count:], words("analysis.gpus_by_time")
+    return rows[: len(rows) // count * count][-count:], message("analysis.gpus_by_time")
 
 
 def _from_csv(row: dict[str, str], position: int) -> Gpu:
@@ -171,11 +171,11 @@ def _analysis(kind: str, gpus: list[Gpu], found: Iterable[Tip]) -> Analysis:
         [str(gpu["index"]), gpu["name"] or "–", *("–" if gpu[k] is None else f"{gpu[k]:,.0f}" for k in _READINGS)]
         for gpu in gpus
     ]
-    table = AnalysisTable(words("analysis.readings"), labels("gpu", "model", *_READINGS), rows)
-    headline = words("analysis.gpus", count=len(gpus), driver=facts["driver"] or words("analysis.unknown"))
+    table = AnalysisTable(message("analysis.readings"), labels("gpu", "model", *_READINGS), rows)
+    headline = message("analysis.gpus", count=len(gpus), driver=facts["driver"] or message("analysis.unknown"))
     advice = [*found, *(tip for gpu in gpus for tip in gpu.get("faults", ()))]
     advice.sort(key=lambda tip: WORST_FIRST.index(tip.rule))
-    return Analysis(kind, headline, facts, advice, [table], [words("analysis.snapshot")])
+    return Analysis(kind, headline, facts, advice, [table], [message("analysis.snapshot")])
 
 
 def _clock_reasons(fields: Mapping[str, str]) -> list[str] | None:

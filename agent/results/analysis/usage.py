@@ -7,14 +7,14 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from agent.core.messages import joined, message
-from agent.results.analysis.report import AnalysisTable, Tip, Words, labels, percent, size, words
+from agent.core.messages import Message, joined, message
+from agent.results.analysis.report import AnalysisTable, Tip, labels, percent, size
 
 GIB = 2**30
 MIN_SAMPLES, MIN_COVERAGE, MIN_ELAPSED_S = 30, 0.8, 300
 IDLE_PCT, LOW_PCT, SOMEWHAT_LOW_PCT, SATURATED_PCT = 0.5, 15, 25, 85
 IO_WAIT_SHARE = 0.3
-DUTY_CYCLE, TOO_LITTLE = words("usage.duty_cycle"), words("usage.too_little_data")
+DUTY_CYCLE, TOO_LITTLE = message("usage.duty_cycle"), message("usage.too_little_data")
 
 
 @dataclass
@@ -78,7 +78,7 @@ def advise_job(job: JobUsage) -> list[Tip]:
     return [_tip("killed_for_memory"), *tips] if job.out_of_memory else tips
 
 
-def usage_remarks(job: JobUsage) -> list[Words]:
+def usage_remarks(job: JobUsage) -> list[Message]:
     """Return what a reader must know about the figures."""
     remarks = [] if job.has_enough_data else [TOO_LITTLE]
     return [*remarks, DUTY_CYCLE] if job.gpus else remarks
@@ -185,4 +185,4 @@ def usage_table(job: JobUsage) -> AnalysisTable:
         for gpu in node.gpus:
             name = f"{node.name} {gpu.label}"
             rows.append(row(name, gpu.utilization_pct, gpu.memory_used_bytes, gpu.memory_total_bytes))
-    return AnalysisTable(words("usage.title"), labels("device", "load", "memory"), rows)
+    return AnalysisTable(message("usage.title"), labels("device", "load", "memory"), rows)

@@ -18,6 +18,7 @@ from agent.core.files import file_digest
 from agent.core.profile import Profile
 from agent.core.replies import OWN, DataSet, Holdings
 from agent.core.run import Data
+from agent.core.text import counted
 from agent.core.workspace import Workspace, place_id
 from agent.hosts.client import OF_A_PROJECT, DataPlace, HostClient
 from agent.runs.context import Context
@@ -201,7 +202,7 @@ class _Upload:
 
 
 def summary(pushed: dict[str, Any]) -> str:
-    text = f"{pushed['name']}: {pushed['files']:,} file(s) ({quantity(pushed['bytes'], 'bytes')})"
+    text = f"{pushed['name']}: {counted(pushed['files'], 'file')} ({quantity(pushed['bytes'], 'bytes')})"
     if pushed["sent_files"]:
         text += f", {pushed['sent_files']:,} sent ({quantity(pushed['sent_bytes'], 'bytes')})"
     else:

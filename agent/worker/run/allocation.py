@@ -93,7 +93,9 @@ def allocation_of_job(order: RunOrder, job: JobOrder) -> Allocation:
     found, node, count = gpus.read_gpus(), f"The job's node, {platform.node()},", order["gpu_count"]
     if job["without_gres"]:
         if len(found) < count:
-            message = f"{node} shows {len(found) or 'no'} GPU(s), and the run needs {count}."
+            message = (
+                f"{node} shows {len(found) or 'no'} GPU{'' if len(found) == 1 else 's'}, and the run needs {count}."
+            )
             hint = "Set `partition` in [slurm] to one whose nodes have them, or lower --gpus."
             raise WorkerError("absent", message, hint)
         if job["own"] is None:

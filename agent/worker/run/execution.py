@@ -23,7 +23,7 @@ from agent.worker.proc import cpu_name
 from agent.worker.protocol import WorkerError
 from agent.worker.run import crashes, processes
 from agent.worker.run.allocation import Allocation
-from agent.worker.run.ranks import Ranks
+from agent.worker.run.processes import Ranks
 from agent.worker.run.state import Clock, NodeState
 
 TICK_S = 0.1

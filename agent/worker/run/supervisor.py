@@ -18,7 +18,7 @@ from agent.worker.folder import RunFolder, read_json
 from agent.worker.protocol import WorkerError, as_worker_error
 from agent.worker.run.allocation import Allocation, allocate, allocation_of_job
 from agent.worker.run.execution import FULL_BYTES, Execution
-from agent.worker.run.ranks import quote_logs
+from agent.worker.run.processes import quote_logs
 from agent.worker.run.state import NodeState
 from agent.worker.secrets import Masker
 

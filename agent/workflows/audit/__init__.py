@@ -1,10 +1,9 @@
 """`audit`: checks that the notes and MEMORY.md say what the runs say, marks stale findings, and fixes the rest."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from agent.core.errors import UsageError
 from agent.core.files import locked, write_atomically
@@ -12,7 +11,7 @@ from agent.core.run import Run
 from agent.core.store import RunStore
 from agent.core.workspace import Workspace
 from agent.notes.blocks import read_block, write_block
-from agent.notes.memory import index_path, load_index, save_index
+from agent.notes.memory import load_index, save_index
 from agent.notes.notebook import Notebook
 from agent.runs.outcome import read_findings
 from agent.workflows.audit.inspection import AuditProblem, CachingStore, Inspection, without_dead_links
@@ -43,15 +42,12 @@ class AuditResult:
     fixed: list[str]
     replaced: str | None
 
-    def as_json(self) -> dict[str, Any]:
-        return asdict(self)
-
 
 def audit_notebook(workspace: Workspace, fix: bool = False, check: bool = False) -> AuditResult:
     """Find problems, and mark stale findings unless `check`. With `fix`, report only what could not be fixed."""
     if fix and check:
         raise UsageError("usage", "--check writes nothing, so it cannot be used with --fix.", "Give one of them.")
-    store, fixes = CachingStore(workspace), Fixes([])
+    store, fixed, backup = CachingStore(workspace), list[str](), None
     exposed = list(dict.fromkeys(map(workspace.relative, scrub(store, write=fix))))
     found = Inspection(store).with_blocks()
     if not fix:  # Another problem's message could quote the secret.
@@ -65,8 +61,8 @@ def audit_notebook(workspace: Workspace, fix: bool = False, check: bool = False)
             raise UsageError("no_runs", message, hint)
         found.problems = [AuditProblem("no_runs", "notebook", None, message, hint)]
     if fix:
-        fixes = apply_fixes(found)
-        fixes.files = list(dict.fromkeys(exposed + fixes.files))
+        files, backup = apply_fixes(found)
+        fixed = list(dict.fromkeys(exposed + files))
         found = Inspection(store).with_blocks()
     stale = found.staleness()
     if not check:
@@ -79,15 +75,9 @@ def audit_notebook(workspace: Workspace, fix: bool = False, check: bool = False)
         stale=[StaleRun(run_id, found.runs[run_id].experiment, files) for run_id, files in stale.items() if files],
         outdated=[workspace.relative(path) for path in found.outdated],
         unchecked=[workspace.relative(path) for path in found.links_only],
-        fixed=fixes.files,
-        replaced=fixes.backup,
+        fixed=fixed,
+        replaced=backup,
     )
-
-
-@dataclass
-class Fixes:
-    files: list[str]
-    backup: str | None = None  # The file that holds the replaced text.
 
 
 def mark_stale(found: Inspection, stale: dict[str, list[str]]) -> None:
@@ -95,7 +85,7 @@ def mark_stale(found: Inspection, stale: dict[str, list[str]]) -> None:
     workspace, store = found.workspace, RunStore(found.workspace)
     changed = {run_id: files for run_id, files in stale.items() if files != found.runs[run_id].stale}
     faulty = {workspace.root / problem.file for problem in found.problems}
-    if not changed or found.edited or index_path(store) in faulty:
+    if not changed or found.edited or workspace.index in faulty:
         return
     notebook = Notebook(workspace)
     with locked(workspace.notebook):
@@ -121,16 +111,16 @@ def _set_stale(files: list[str], run: Run) -> None:
     run.stale = files
 
 
-def apply_fixes(found: Inspection) -> Fixes:
-    """Restore edited findings, and write every wrong file again from the runs."""
+def apply_fixes(found: Inspection) -> tuple[list[str], str | None]:
+    """Restore edited findings, and write every wrong file again. Return the files, and where the old text is."""
     workspace, store = found.workspace, RunStore(found.workspace)
     restored = [f"{run.dir}/run.json" for run in found.edited if _restore(run, store)]
     if len(restored) < len(found.edited):  # Edited figures must not be copied into the notes.
-        return Fixes(restored)
+        return restored, None
     found = Inspection(found.store).with_blocks() if restored else found
     wrong = found.fixable | set(found.outdated)
     if not wrong:
-        return Fixes(restored)
+        return restored, None
     old = {path: block[0] for path in sorted(wrong) if (block := read_block(path, str(path)))}
     backup = _back_up(old, workspace) if old else None
     notebook = Notebook(workspace, store=found.store)
@@ -139,14 +129,14 @@ def apply_fixes(found: Inspection) -> Fixes:
     notebook.write((block for block in found.blocks(notebook) if block.path in run_pages), without_dead_links)
     with locked(workspace.notebook):
         now, others = Inspection(found.store), wrong - run_pages  # Runs may have finished meanwhile.
-        if index_path(store) in wrong:
+        if workspace.index in wrong:
             save_index(store, now.index)
         for path in wrong.intersection(now.comparisons):
             now.comparisons[path].save(workspace)
         notebook.write((block for block in now.blocks(notebook) if block.path in others), without_dead_links)
         for path in wrong.intersection(found.links_only):
             write_block(path, without_dead_links(old[path], path))
-    return Fixes(restored + sorted(map(workspace.relative, wrong)), backup)
+    return restored + sorted(map(workspace.relative, wrong)), backup
 
 
 def _back_up(blocks: dict[Path, str], workspace: Workspace) -> str:

@@ -19,10 +19,9 @@ from agent.core.text import excerpt
 from agent.core.workspace import Workspace
 from agent.notes.blocks import END, LOADED_BYTES, LOADED_LINES, STAMP, Block, Render, as_written, read_block
 from agent.notes.changes import changed_since
-from agent.notes.figures import figure
-from agent.notes.memory import Entry, Index, index_path
+from agent.notes.memory import Entry, Index
 from agent.notes.notebook import Notebook
-from agent.notes.render import renderer
+from agent.notes.render import figure, renderer
 from agent.workflows.studies.compare.record import RECORD, Comparison
 from agent.workflows.studies.compare.summary import concluded, up_to_date
 from agent.workflows.studies.sweep import note as sweep_note
@@ -208,7 +207,7 @@ class Inspection:
 
     def _check_index(self) -> Index:
         """Check the stored index, and return the one that the runs give."""
-        path, stored = index_path(self.store), None
+        path, stored = self.workspace.index, None
         try:
             stored = read_stored(path, Index)
         except FileNotFoundError:

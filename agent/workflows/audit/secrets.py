@@ -28,7 +28,6 @@ from agent.core.text import END_NAME
 from agent.core.workspace import Workspace
 from agent.notes import render
 from agent.notes.blocks import read_block, write_block
-from agent.notes.memory import index_path
 from agent.workflows.audit.inspection import notebook_files
 
 BLOCK_BYTES, OVERLAP_BYTES = 4 * 2**20, 2**14
@@ -105,7 +104,7 @@ def _pages(workspace: Workspace) -> list[Path]:
 def _records(workspace: Workspace) -> list[Path]:
     """Return the records that we wrote. The user may keep other files in the notebook."""
     ours = [path for path in notebook_files(workspace, "*.json") if b'"format"' in path.read_bytes()]
-    return [*ours, index_path(RunStore(workspace)), *workspace.notebook.glob("replaced/*.txt")]
+    return [*ours, workspace.index, *workspace.notebook.glob("replaced/*.txt")]
 
 
 def _masked_page(text: str, known: list[str]) -> str:

@@ -19,7 +19,7 @@ from agent.core.replies import EMPTY_FOLDER
 from agent.core.run import Data, Run
 from agent.core.spec import RunSpec
 from agent.core.store import RunStore
-from agent.notes.changes import changed_since
+from agent.notes.changes import changed_since, is_same_file
 from agent.runs.context import Context
 from agent.runs.prepare import Program, find_script, gather_files
 from agent.runs.upload import datasets
@@ -120,7 +120,7 @@ def _source(run: Run, store: RunStore) -> dict[str, Path]:
 
 def _edited(run: Run, now: Mapping[str, Path], store: RunStore) -> list[str]:
     then, written = _source(run, store), store.folder(run.id) / "files"
-    changed = [name for name, path in now.items() if name not in then or not _is_same(then[name], path)]
+    changed = [name for name, path in now.items() if name not in then or not is_same_file(then[name], path)]
     # A command differs from point to point. What a run writes is its output, unless it is its settings.
     changed = [name for name in changed if run.source.command is None or name != run.source.script]
     changed = [name for name in changed if not os.path.exists(written / name) or _is_settings(Path(name))]
@@ -160,11 +160,4 @@ def _is_asked_for(path: Path, names: set[str]) -> bool:
 def _is_settings(path: Path) -> bool:
     return path.suffix in SETTINGS_SUFFIXES or (
         path.suffix == ".json" and bool(re.search("conf|cfg|param|arg", path.name))
-    )
-
-
-def _is_same(stored: Path, other: Path) -> bool:
-    """A checkout with other line endings is no change."""
-    return stored == other or (
-        other.is_file() and stored.read_bytes().replace(b"\r\n", b"\n") == other.read_bytes().replace(b"\r\n", b"\n")
     )

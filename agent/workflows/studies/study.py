@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 from agent.core.errors import HostError, LabError
 from agent.core.run import Run, State
 from agent.core.spec import RunSpec
+from agent.core.text import counted
 from agent.runs.context import Context
 from agent.runs.prepare import Prepared, Program, prepare
 from agent.workflows.studies.inputs import Edits, Inputs
@@ -139,7 +140,7 @@ class Checklist(Study):
         if names := sorted({name for own in edits.values() for name in own}):
             listed = ", ".join(names if len(names) <= 10 else [*names[:10], "..."])
             outcome = "they run again." if again else f"their results are left out. {RESUME_HINT}"
-            self.context.progress.notice(f"{listed} changed since {len(edits)} run(s) started, so {outcome}")
+            self.context.progress.notice(f"{listed} changed since {counted(len(edits), 'run')} started, so {outcome}")
 
     def _drop(self, key: str) -> None:
         del self.members[key]

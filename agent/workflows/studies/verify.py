@@ -11,16 +11,16 @@ from typing import Any
 from agent.core.errors import UsageError, suggest
 from agent.core.files import list_files, locked
 from agent.core.messages import message
-from agent.core.run import VERIFY_PREFIX, Agreed, Agreement, Run, State, Verification
+from agent.core.run import VERIFY_PREFIX, Agreed, Agreement, Remark, Run, State, Verification
 from agent.core.settings import Strict, validate
 from agent.core.spec import RunSpec
 from agent.core.store import RunStore
-from agent.notes.changes import TOLERANCE, agreement, differences, judge
+from agent.notes.changes import TOLERANCE, agreement, explanations, judge
 from agent.results.findings import matches_any
 from agent.runs import resume
 from agent.runs.context import Context
 from agent.runs.prepare import Prepared
-from agent.workflows.studies.dependents import on_run_revised, resolve_original_run
+from agent.workflows.publish import on_run_revised, resolve_original_run
 from agent.workflows.studies.runner import run_study
 from agent.workflows.studies.study import Study, Trial
 
@@ -144,7 +144,7 @@ class _VerifyStudy(Study):
             reruns=[rerun.id for rerun in self._done],
             verdict="differs" if "differs" in verdicts else "unclear" if "unclear" in verdicts else "reproduced",
             findings=judged,
-            differences=differences(self._run, last),
+            differences=list(map(Remark.of, explanations(self._run, last))),
         )
 
         def keep(stored: Run) -> None:

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from agent.results.telemetry import POWER_CAP_BIT, THROTTLE_REASONS
-from agent.worker.devices import amd, sensors
-from agent.worker.devices.amd import Throttle
+from agent.worker.devices import sensors
+from agent.worker.devices.sensors import Throttle
 
 HOT = "software thermal slowdown"
 
@@ -22,7 +22,7 @@ def card(tmp_path, monkeypatch):
             (path := tmp_path / f"card{number}/device" / name).parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(value if isinstance(value, bytes) else f"{value}\n".encode())
 
-    monkeypatch.setattr(amd, "DRM", tmp_path)
+    monkeypatch.setattr(sensors, "DRM", tmp_path)
     write(0, {"gpu_busy_percent": 0})
     write(1, {"unique_id": "ab", "gpu_busy_percent": 77, "hwmon/hwmon3/name": "amdgpu"})
     source = sensors.follow([{"index": 0, "uuid": "GPU-00000000000000ab", "vendor": "amd"}])

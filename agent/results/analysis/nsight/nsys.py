@@ -26,7 +26,6 @@ from agent.results.analysis.report import (
     percent,
     short,
     speedup,
-    words,
 )
 from agent.results.analysis.trace.context import HostCall, Kind, Trace, TraceDevice, Work
 from agent.results.analysis.trace.rules import TENSOR_CORE_RATIO, is_plain_fp32
@@ -142,17 +141,17 @@ def read_summary(text: str) -> Analysis:
     rows.sort(key=lambda row: -row.total_ns)
     (top, top_ns, _), total, count = rows[0], sum(row.total_ns for row in rows), sum(row.instances for row in rows)
     cells = [[duration(ns / 1e3), percent(ns, total), short(name, 100)] for name, ns, _ in rows[:MAX_ROWS]]
-    table = AnalysisTable(words("nsight.largest_totals"), labels("time", "share", "name"), cells)
+    table = AnalysisTable(message("nsight.largest_totals"), labels("time", "share", "name"), cells)
     facts = {"top_row": top, "top_row_total_ns": top_ns}
     if not of_kernels:
         facts |= kernel_facts(None, None, None, None)
         return Analysis(
-            "nsys_summary", words("nsight.other_summary"), facts, [], [table], [words("nsight.use_kernels")]
+            "nsys_summary", message("nsight.other_summary"), facts, [], [table], [message("nsight.use_kernels")]
         )
     facts = kernel_facts(count, total, top, top_ns) | facts
-    headline = words("nsight.kernel_summary", count=count, time=duration(total / 1e3))
+    headline = message("nsight.kernel_summary", count=count, time=duration(total / 1e3))
     advice = sorted(_summary_tips(rows, total), key=lambda tip: -(tip.saving_us or 0))
-    return Analysis("nsys_summary", headline, facts, advice, [table], [words("nsight.only_totals")])
+    return Analysis("nsys_summary", headline, facts, advice, [table], [message("nsight.only_totals")])
 
 
 def _summaries(text: str) -> Iterator[tuple[bool, list[_Row]]]:

@@ -8,20 +8,18 @@ import re
 from collections import Counter, defaultdict
 from dataclasses import asdict, dataclass, field
 
-from agent.core.messages import joined, message
+from agent.core.messages import Message, joined, message
 from agent.results.analysis.report import (
     MAX_ROWS,
     MAX_TIPS,
     Analysis,
     AnalysisTable,
     Tip,
-    Words,
     duration,
     labels,
     percent,
     short,
     speedup,
-    words,
 )
 from agent.results.analysis.trace.rules import MIN_GAIN
 
@@ -230,11 +228,11 @@ def analyze_launches(kind: str, launches: list[Launch]) -> Analysis:
         "limiter": [launch.limiter for launch in launches],
         "stall_causes": [[asdict(blame) for blame in _harmful(launch)] for launch in launches],
     }
-    headline, remarks = words("nsight.launches", count=len(launches)), []
+    headline, remarks = message("nsight.launches", count=len(launches)), []
     if not any(launch.stalls for launch in launches):
-        remarks.append(words("nsight.no_stalls"))
+        remarks.append(message("nsight.no_stalls"))
     elif launches[0].sampled:
-        remarks.append(words("nsight.approximate"))
+        remarks.append(message("nsight.approximate"))
     table = _causes(launches) if launches[0].sampled else _metrics(launches)
     return Analysis(kind, headline, facts, _advice(launches), [table], remarks)
 
@@ -250,17 +248,17 @@ def _causes(launches: list[Launch]) -> AnalysisTable:
             share = percent(blame.samples, sum(launch.stalls.values()))
             rows.append([short(launch.name, 40), blame.reason, share, blame.cause, blame.waiter or "–"])
     columns = labels("kernel", "stall", "samples", "cause", "awaited_at")
-    return AnalysisTable(words("nsight.stalls_by_instruction"), columns, rows[:MAX_ROWS])
+    return AnalysisTable(message("nsight.stalls_by_instruction"), columns, rows[:MAX_ROWS])
 
 
 def _metrics(launches: list[Launch]) -> AnalysisTable:
-    rows: list[list[str | Words]] = []
+    rows: list[list[str | Message]] = []
     for launch in sorted(launches, key=lambda launch: -(launch.duration_us or 0))[:MAX_ROWS]:
         time = "–" if launch.duration_us is None else duration(launch.duration_us)
-        limiter = words(f"nsight.limited_by_{launch.limiter}") if launch.limiter else "–"
+        limiter = message(f"nsight.limited_by_{launch.limiter}") if launch.limiter else "–"
         percentages = (launch.compute_pct, launch.memory_pct, launch.occupancy_pct)
         loads = ["–" if pct is None else f"{pct:.0f}%" for pct in percentages]
         top_stall = f"{launch.top_stall} ({percent(launch.share(launch.top_stall))})" if launch.top_stall else "–"
         rows.append([short(launch.name, 40), time, limiter, *loads, top_stall])
     columns = labels("kernel", "time", "limiter", "compute", "memory_throughput", "occupancy", "top_stall")
-    return AnalysisTable(words("nsight.longest_launches"), columns, rows)
+    return AnalysisTable(message("nsight.longest_launches"), columns, rows)

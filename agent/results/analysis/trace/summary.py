@@ -1,26 +1,30 @@
-"""A trace's facts, views and advice."""
+"""A trace's facts, views, flame graph and advice."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from operator import attrgetter
 from typing import Any
 
-from agent.results.analysis.report import (
-    MAX_ROWS,
-    Analysis,
-    AnalysisTable,
-    Words,
-    duration,
-    labels,
-    percent,
-    short,
-    words,
-)
+from agent.core.figures import figure, png
+from agent.core.messages import Message, message
+from agent.core.text import printable
+from agent.results.analysis.report import MAX_ROWS, Analysis, AnalysisTable, duration, labels, percent, short
 from agent.results.analysis.trace import rules
-from agent.results.analysis.trace.context import Frame, Kind, Trace, attribute
+from agent.results.analysis.trace.context import ON_GPU, Frame, Kind, Trace, attribute
 from agent.results.analysis.trace.timeline import Timeline, covered, cpu_timeline, gpu_timeline
 
 MAX_TREE_ROWS, MIN_TREE_SHARE = 30, 0.05
+
+MIN_SHARE, MAX_LEVELS = 0.002, 40
+_WIDTH_IN, _ROW_IN, _CHARS_ACROSS = 12, 0.22, 200
+_COLOURS = {
+    "your code": "#9FD3F0",
+    "modules and libraries": "#D5DCE3",
+    "operators": "#F5CF7A",
+    "backward": "#E5B8D1",
+    "GPU work": "#8FD6BE",
+}
 
 
 def analyze_trace(trace: Trace) -> Analysis:
@@ -40,7 +44,7 @@ def analyze_trace(trace: Trace) -> Analysis:
         "trace.unexplained": line.idle.get("other", 0) + line.idle.get("synchronisation", 0)
         > rules.STARVED * line.span_us,
     }
-    remarks = [words(code) for code, is_true in applies.items() if is_true]
+    remarks = [message(code) for code, is_true in applies.items() if is_true]
     hot, outline = _bottom_up(line), list(_top_down(line.root))[:MAX_TREE_ROWS]
     facts |= {
         "device": line.device.name,
@@ -77,20 +81,22 @@ def _kernel_facts(trace: Trace) -> dict[str, Any]:
     }
 
 
-def _headline(line: Timeline, kernels: int, graphs: int) -> Words:
+def _headline(line: Timeline, kernels: int, graphs: int) -> Message:
     span = duration(line.span_us)
     if not line.work:
-        return words("trace.on_cpu", span=span)
-    work = words("trace.kernels_and_graphs" if graphs else "trace.kernels", kernels=kernels, graphs=graphs)
+        return message("trace.on_cpu", span=span)
+    work = message("trace.kernels_and_graphs" if graphs else "trace.kernels", kernels=kernels, graphs=graphs)
     idle = percent(line.split["idle"], line.span_us)
-    return words("trace.on_gpu", span=span, work=work, device=line.device.name or "GPU", idle=idle)
+    return message("trace.on_gpu", span=span, work=work, device=line.device.name or "GPU", idle=idle)
 
 
 def _split_table(line: Timeline) -> AnalysisTable:
-    parts = [(words(f"trace.part_{part}"), us) for part, us in line.split.items()]
-    parts += [(words("trace.idle_because", cause=words(f"trace.part_{part}")), us) for part, us in line.idle.items()]
+    parts = [(message(f"trace.part_{part}"), us) for part, us in line.split.items()]
+    parts += [
+        (message("trace.idle_because", cause=message(f"trace.part_{part}")), us) for part, us in line.idle.items()
+    ]
     rows = [(name, duration(us), percent(us, line.span_us)) for name, us in parts if us > line.span_us / 2000]
-    return AnalysisTable(words("trace.split"), labels("part", "time", "share"), rows)
+    return AnalysisTable(message("trace.split"), labels("part", "time", "share"), rows)
 
 
 def _top_down(root: Frame) -> Iterator[tuple[int, str, float]]:
@@ -134,6 +140,59 @@ def _views(line: Timeline, hot: list[dict[str, Any]], outline: list[tuple[int, s
     down = [[*timed(us), "· " * depth + short(frame)] for depth, frame, us in outline]
     up = [[*timed(h["us"]), short(h["name"], 48), short(h["callers"][0]["place"] or "–", 90)] for h in hot]
     return [
-        AnalysisTable(words("trace.top_down", device=device), labels("time", "share", "name"), down),
-        AnalysisTable(words("trace.bottom_up", device=device), labels("time", "share", "name", "caller"), up),
+        AnalysisTable(message("trace.top_down", device=device), labels("time", "share", "name"), down),
+        AnalysisTable(message("trace.bottom_up", device=device), labels("time", "share", "name", "caller"), up),
     ]
+
+
+def _group(frame: Frame) -> str:
+    if frame.kind in ON_GPU:
+        return "GPU work"
+    if frame.name == frame.source:
+        return "your code"
+    return "backward" if frame.backward else "operators" if frame.kind is Kind.OPERATOR else "modules and libraries"
+
+
+def _label(frame: Frame, room: int) -> str:
+    name = re.sub(r"^(nn\.Module: |aten::|autograd::engine::evaluate_function: )", "", printable(frame.name))
+    name = short(" ".join(name.split()), 150)
+    if len(name) + 10 < room:
+        return f"{name}  {duration(frame.total_us)}"
+    return short(name.rpartition("/")[2] if frame.kind is Kind.PYTHON else name, room)
+
+
+def _visible_frames(root: Frame) -> Iterator[tuple[Frame, int, float, float]]:
+    """Yield each frame that is wide enough to see, with its level, its left edge and its width, as shares."""
+    pending = [(root, 0, 0.0)] if root.total_us else []
+    while pending:
+        frame, level, left = pending.pop()
+        children = frame.heaviest()
+        if not frame.is_wrapper:
+            yield frame, level, left, frame.total_us / root.total_us
+            level += 1
+        for child in children if level < MAX_LEVELS else ():
+            if child.total_us >= MIN_SHARE * root.total_us:
+                pending.append((child, level, left))
+            left += child.total_us / root.total_us
+
+
+def flame_graph(root: Frame) -> bytes:
+    """Return the calling context as a PNG image, with the callers on top."""
+    from matplotlib.collections import PatchCollection
+    from matplotlib.patches import Rectangle
+
+    drawn = list(_visible_frames(root))
+    levels = max((level for _, level, _, _ in drawn), default=0) + 1
+    shapes = [Rectangle((left, level), width, 1) for _, level, left, width in drawn]
+    colours = [_COLOURS[_group(frame)] for frame, *_ in drawn]
+    with figure(_WIDTH_IN, _ROW_IN * (levels + 2), font="DejaVu Sans Mono") as graph:
+        axes = graph.add_axes((0.005, 0, 0.99, 1), xlim=(0, 1), ylim=(levels + 1.8, -0.2))
+        axes.axis("off")
+        axes.add_collection(PatchCollection(shapes, facecolors=colours, edgecolors="white", linewidths=0.5))
+        for frame, level, left, width in drawn:
+            if (room := int(width * _CHARS_ACROSS) - 1) >= 4:
+                axes.text(left + 0.002, level + 0.55, _label(frame, room), size=7, va="center")
+        keys = [Rectangle((0, 0), 1, 1, color=c, label=group) for group, c in _COLOURS.items() if c in colours]
+        if keys:
+            axes.legend(handles=keys, loc="lower left", ncols=len(keys), frameon=False, fontsize=8)
+        return png(graph)

@@ -5,17 +5,7 @@ from typing import Annotated
 import msgspec
 
 from agent.core.messages import message
-from agent.results.analysis.report import (
-    MAX_TIPS,
-    Analysis,
-    AnalysisTable,
-    Tip,
-    Unreadable,
-    cut_off,
-    labels,
-    size,
-    words,
-)
+from agent.results.analysis.report import MAX_TIPS, Analysis, AnalysisTable, Tip, Unreadable, cut_off, labels, size
 
 FORMAT, MAX_LISTED = 1, 30
 _PATTERNS = {
@@ -57,13 +47,13 @@ def read(text: str) -> Analysis:
     if report.value_patterns != FORMAT or any(found.pattern not in _PATTERNS for found in report.patterns):
         raise Unreadable("wrong_form", "was written by another release", "Upgrade gpu-experiment, or profile again.")
     patterns = sorted(report.patterns, key=lambda found: -found.bytes)
-    headline = words("analysis.values_checked", count=report.operators, written=size(report.bytes_written))
+    headline = message("analysis.values_checked", count=report.operators, written=size(report.bytes_written))
     rows = [[size(p.bytes), p.pattern, p.place, p.operator, p.tensor] for p in patterns[:MAX_LISTED]]
     columns = labels("bytes", "pattern", "line", "operator", "tensor")
-    table = AnalysisTable(words("analysis.value_patterns"), columns, rows)
-    remarks = [words("analysis.only_these_inputs")]
+    table = AnalysisTable(message("analysis.value_patterns"), columns, rows)
+    remarks = [message("analysis.only_these_inputs")]
     if report.unchecked:
-        remarks.append(words("analysis.unchecked", count=report.unchecked))
+        remarks.append(message("analysis.unchecked", count=report.unchecked))
     advice = [_tip(found) for found in patterns[:MAX_TIPS]]
     return Analysis("value_patterns", headline, msgspec.to_builtins(report), advice, [table], remarks)
 

@@ -21,6 +21,7 @@ from agent.core.run import Run, State
 from agent.core.slurm import Slurm
 from agent.core.spec import RunSpec
 from agent.core.store import RunStore, new_id, read_stored
+from agent.core.text import counted
 from agent.runs import check
 from agent.runs.context import Context
 from agent.runs.prepare import Prepared, prepare
@@ -220,7 +221,7 @@ class _CompareStudy(Study):
         if count := sum(
             one.state is State.SUCCEEDED and one.n >= FIRST_LOOK and not self._edited(one) for one in earlier
         ):
-            record.warn("compare.repeated", count=count)
+            record.warn("compare.repeated", count=count, times=counted(count, "time"))
         return record
 
     def _began_before_upgrade(self, folder: Path) -> bool:

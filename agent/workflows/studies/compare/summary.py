@@ -1,7 +1,6 @@
 """What a comparison's runs give: when it ends, and again for `audit` and `forget`."""
 
 import math
-import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -17,7 +16,7 @@ from agent.core.messages import message
 from agent.core.placeholders import line_without_secrets, without_secrets
 from agent.core.run import Remark, Run, State, total_cost
 from agent.core.store import RunStore, read_each, read_stored
-from agent.core.text import with_the_end
+from agent.core.text import read_end, with_the_end
 from agent.notes.changes import NAMED, ROUNDING, timings_of
 from agent.results.findings import matches_any
 from agent.results.records import read_records
@@ -86,11 +85,9 @@ def concluded(
     for stored in read_each(store.workspace.comparisons.glob(f"*/{RECORD}"), Comparison, damaged):
         if not stored.note or (with_run and not any(with_run in side.runs for side in stored.sides)):
             continue
-        record, runs = stored.model_copy(deep=True), {}
+        record = stored.model_copy(deep=True)
         ids = [side.runs[: record.n] for side in record.sides]
-        for run_id in (run_id for own in ids for run_id in own):
-            with suppress(FileNotFoundError, UsageError):
-                runs[run_id] = store.load(run_id)
+        runs = store.load_each({run_id: run_id for own in ids for run_id in own})
         try:
             fill(record, [[runs[one] for one in pair] for pair in zip(*ids, strict=True)], store, record.state)
         except (KeyError, ValueError):
@@ -185,11 +182,7 @@ def _results(run: Run, folder: Path) -> dict[str, Value]:
 
 
 def _end_of(path: Path) -> str:
-    if not path.is_file():
-        return ""
-    with path.open("rb") as file:
-        file.seek(max(os.fstat(file.fileno()).st_size - MAX_BYTES, 0))
-        return file.read().decode(errors="replace")
+    return read_end(path, MAX_BYTES).decode(errors="replace")
 
 
 def differences(store: RunStore, a: Run, b: Run) -> list[Difference]:

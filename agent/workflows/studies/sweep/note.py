@@ -20,8 +20,7 @@ from agent.results.records import Cell, Plot
 from agent.workflows.studies import inputs
 from agent.workflows.studies.sweep import results
 from agent.workflows.studies.sweep.grid import Point
-from agent.workflows.studies.sweep.record import Record, Sweep, already_running
-from agent.workflows.studies.sweep.results import Done, Scaling
+from agent.workflows.studies.sweep.results import Done, Record, Scaling, Sweep, already_running
 from gpuexp.signature import as_typed
 
 _SCALING = "scaling.png"

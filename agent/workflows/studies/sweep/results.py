@@ -1,15 +1,21 @@
-"""What a sweep's runs add up to: the finding that ranks them, the best point, and the scaling over GPUs."""
+"""A sweep's record, and what its runs add up to: the finding that ranks them, the best point, and the scaling."""
 
 import re
 import shlex
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
 from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
-from agent.core.errors import UsageError, suggest
+from agent.core.errors import LabError, UsageError, suggest
+from agent.core.files import write_atomically
 from agent.core.placeholders import line_without_secrets, without_secrets
-from agent.core.run import Finding, Run
+from agent.core.run import FORMAT, Finding, Run, State, Stored, total_cost
+from agent.core.settings import Lang
 from agent.core.spec import RunSpec
+from agent.core.store import RunStore
+from agent.core.workspace import Workspace
 from agent.results.findings import Direction, direction, implied_by, is_speed
 from agent.workflows.studies.sweep.grid import Point
 from gpuexp.signature import as_typed
@@ -96,28 +102,6 @@ def _diverged(run: Run) -> bool:
     return any(skip.not_finite and implied_by(skip.name) for skip in run.skipped)
 
 
-def ranking(done: Done, by: Objective) -> list[Ranked]:
-    """Best first."""
-    ranked = [Ranked(point, run, finding) for point, run in done if (finding := by.of(run))]
-    return sorted(ranked, key=lambda one: one.finding.value, reverse=by.better == "higher")
-
-
-def gaps(done: Done, by: Objective | None) -> list[Gap]:
-    """The points that succeeded, but lack the finding that ranks them or have one that is not finite."""
-    found = []
-    for point, run in done:
-        if keys := [skip.name for skip in run.skipped if skip.not_finite]:
-            found.append(Gap(point, keys[0] if by is None or by.key not in keys else by.key, not_finite=True))
-        elif by and not by.of(run):
-            found.append(Gap(point, by.key, not_finite=False))
-    return found
-
-
-def winner(ranked: list[Ranked]) -> Ranked | None:
-    """None where nothing was beaten."""
-    return ranked[0] if len({one.finding.value for one in ranked}) > 1 else None
-
-
 def speed(done: Done, chosen: Objective | None) -> Objective | None:
     """The finding that scaling is judged by, which must be a time or a rate: a loss does not halve on two GPUs."""
     for finding in sorted(findings(done), key=lambda one: not (chosen and one.key == chosen.key)):
@@ -189,3 +173,163 @@ def _within_a_side(word: str) -> str:
     if re.fullmatch(r"""[^\s'"\\]+""", word):
         return word
     return shlex.quote(word) if re.search(r'["\\]', word) else f'"{word}"'
+
+
+class Record(Stored):
+    """`notebook/sweeps/ID/sweep.json`. `runs` is by label, and keeps the points of earlier grids."""
+
+    format: int = FORMAT
+    runs: dict[str, str] = {}
+    id: str
+    experiment: str
+    hosts: list[str]
+    points: list[Point]
+    fixed: dict[str, Any]
+    best: str | None  # As it was typed.
+    lang: Lang
+    command: str
+    shared: dict[str, Any] = {}  # The options that its points ran with, and that their runs do not show as typed.
+    note: str | None = None
+    settled: bool = False  # The note was written after the last of its runs had ended.
+
+    def path(self, workspace: Workspace) -> Path:
+        return workspace.notebook / "sweeps" / self.id / "sweep.json"
+
+    def save(self, workspace: Workspace) -> None:
+        """The caller holds the lock of the record's folder."""
+        write_atomically(self.path(workspace), self.model_dump_json(indent=1) + "\n")
+
+
+@dataclass
+class Sweep:
+    record: Record
+    runs: dict[str, Run] = field(default_factory=dict)  # By label, like the next two.
+    errors: dict[str, LabError] = field(default_factory=dict)  # Why one has no run, or no page.
+    earlier: list[str] = field(default_factory=list)  # Those that had succeeded before this call.
+    prices: dict[str, float] = field(default_factory=dict)  # An hour of each host that has a price.
+
+    @classmethod
+    def of(cls, record: Record, store: RunStore) -> "Sweep":
+        labels = [point.label for point in record.points if point.label in record.runs]
+        return cls(record, store.load_each({label: record.runs[label] for label in labels}))
+
+    @property
+    def note(self) -> str | None:
+        return self.record.note
+
+    @property
+    def rows(self) -> list[tuple[Point, Run | None]]:
+        return [(point, self.runs.get(point.label)) for point in self.record.points]
+
+    @property
+    def done(self) -> Done:
+        return [(point, run) for point, run in self.rows if run and run.has_results]
+
+    @property
+    def failed(self) -> list[str]:
+        ended_badly = [label for label, run in self.runs.items() if run.ended and run.state is not State.SUCCEEDED]
+        return list(dict.fromkeys([*ended_badly, *self.errors]))
+
+    @property
+    def cost(self) -> float | None:
+        return total_cost(self.runs.values())
+
+    @property
+    def objective(self) -> Objective | None:
+        with suppress(UsageError):  # The caller hears of a wrong --best, once the note is written.
+            return objective(self.done, self.record.best)
+        return None
+
+    @property
+    def ranking(self) -> list[Ranked]:
+        """Best first."""
+        if not (by := self.objective):
+            return []
+        ranked = [Ranked(point, run, finding) for point, run in self.done if (finding := by.of(run))]
+        return sorted(ranked, key=lambda one: one.finding.value, reverse=by.better == "higher")
+
+    @property
+    def gaps(self) -> list[Gap]:
+        """The points that succeeded, but lack the finding that ranks them or have one that is not finite."""
+        found, by = [], self.objective
+        for point, run in self.done:
+            if keys := [skip.name for skip in run.skipped if skip.not_finite]:
+                found.append(Gap(point, keys[0] if by is None or by.key not in keys else by.key, not_finite=True))
+            elif by and not by.of(run):
+                found.append(Gap(point, by.key, not_finite=False))
+        return found
+
+    @property
+    def best(self) -> Ranked | None:
+        """None where nothing was beaten."""
+        ranked = self.ranking
+        return ranked[0] if len({one.finding.value for one in ranked}) > 1 else None
+
+    @property
+    def best_by_device(self) -> dict[str, Ranked]:
+        leaders: dict[str, Ranked] = {}
+        for one in self.ranking:
+            leaders.setdefault(one.run.device.name, one)
+        return leaders
+
+    @property
+    def confirm(self) -> str | None:
+        return confirm_command(self.ranking, by, self.record.shared) if self.best and (by := self.objective) else None
+
+    @property
+    def scaling(self) -> list[Scaling]:
+        return scaling(self.done, by) if (by := speed(self.done, self.objective)) else []
+
+    def as_json(self) -> dict[str, Any]:
+        best, by_device, objective = self.best, self.best_by_device, self.objective
+        doubts = {"confirmed": False, "confirm": self.confirm, "across_devices": len(by_device) > 1}
+        return {
+            **self.record.model_dump(include={"id", "experiment", "hosts", "fixed", "note"}),
+            "points": [self._point(point, run, objective) for point, run in self.rows],
+            "objective": objective and asdict(objective),
+            "best": best and _ranked(best) | doubts,
+            "best_by_device": list(map(_ranked, by_device.values())),
+            "scaling": list(map(_curve, self.scaling)),
+            "cost": self.cost,
+            "price_per_hour": self.prices,
+            "runs": [run.as_json() for _, run in self.rows if run],
+        }
+
+    def _point(self, point: Point, run: Run | None, objective: Objective | None) -> dict[str, Any]:
+        finding = objective.of(run) if objective and run and run.has_results else None
+        error = self.errors.get(point.label)
+        return _place(point, run) | {
+            "state": run.state if run else "not_run",
+            "value": finding and finding.value,
+            "host_bound": bool(finding and finding.host_bound),
+            "cost": run and run.cost,
+            "earlier": point.label in self.earlier,
+            "error": error and error.as_json()["error"],
+        }
+
+
+def already_running() -> UsageError:
+    return UsageError("sweep_running", "Another process is running this sweep.", "Let it finish, or end it.")
+
+
+def _place(point: Point, run: Run | None) -> dict[str, Any]:
+    where = {"run": run.id, "host": run.host, "device": run.device.name, "gpus": run.gpus} if run else {}
+    return {"label": point.label, **point.model_dump(), "run": None, "device": None} | where
+
+
+def _ranked(one: Ranked) -> dict[str, Any]:
+    return _place(one.point, one.run) | one.finding.model_dump(include={"key", "value", "unit", "basis", "host_bound"})
+
+
+def _curve(curve: Scaling) -> dict[str, Any]:
+    steps = [
+        _ranked(step)
+        | {
+            "gpus": step.run.total_gpus,
+            "speedup": step.speedup,
+            "efficiency": step.efficiency,
+            "host_bound": step.host_bound,
+        }
+        for step in curve.steps
+    ]
+    return {"settings": curve.steps[0].point.settings, "device": curve.device, "knee": curve.knee, "steps": steps}

@@ -25,7 +25,7 @@ from agent.workflows.studies.study import FOLDER_OPTIONS, Checklist, StudyStoppe
 from agent.workflows.studies.sweep import results
 from agent.workflows.studies.sweep.grid import Grid, values_of
 from agent.workflows.studies.sweep.note import write_note
-from agent.workflows.studies.sweep.record import Record, Sweep, already_running
+from agent.workflows.studies.sweep.results import Record, Sweep, already_running
 from gpuexp.signature import as_typed
 
 _FOLDER_OPTIONS = FOLDER_OPTIONS | {"arguments", "command", "root", "data", "metrics", "name"}
