@@ -5,7 +5,7 @@ import textwrap
 
 from agent.worker.protocol import END
 
-# Stands in for the host's Python. The worker reads its first request only once all its modules are loaded.
+# Stands in for the host's Python. The worker reads its first request only once `serve` is loaded.
 _PYTHON = """#!{python} -S
 import os, sys
 read = os.read
@@ -13,9 +13,9 @@ read = os.read
 def read_and_lie(*arguments):
     for name, module in list(sys.modules.items()):
         if name.endswith(".serve"):
-            os.read, lies = read, {{"honest": dict(module.OPERATIONS)}}
+            os.read, lies = read, {{"honest": {{op: module.load(op) for op in module.OPERATIONS}}}}
             exec({lies!r}, lies)
-            module.OPERATIONS.update({{name: lies[name] for name in module.OPERATIONS if name in lies}})
+            module.load = lambda op: lies.get(op) or lies["honest"][op]
     return read(*arguments)
 
 os.read = read_and_lie
