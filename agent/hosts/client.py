@@ -34,7 +34,7 @@ from agent.core.run import Run
 from agent.core.slurm import Slurm
 from agent.hosts.channel import Channel, OnEvent
 from agent.hosts.slurm import DEFINE_MODULE
-from agent.worker.files.versions import OF_A_PROJECT as OF_A_PROJECT
+from agent.worker.folder import OF_A_PROJECT as OF_A_PROJECT
 from agent.worker.protocol import CHUNK_BYTES, MAX_HEADER_BYTES, most_values
 from agent.worker.protocol import HookOrder as HookOrder
 from agent.worker.protocol import JobOrder as JobOrder

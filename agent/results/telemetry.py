@@ -66,8 +66,8 @@ class Part:
     def fact(self, key: str) -> Any:
         return next((value for _, value in reversed(self.history(key))), None)
 
-    def throttled_s(self, bits: int, start_s: float = 0, end_s: float = math.inf) -> float:
-        return sum(span for _, span, mask in self.rows("throttle", start_s, end_s) if int(mask) & bits)
+    def throttled_s(self, bits: int) -> float:
+        return sum(span for _, span, mask in self.rows("throttle") if int(mask) & bits)
 
     def throttle_reasons(self, start_s: float = 0, end_s: float = math.inf) -> list[Message]:
         masks = set(map(int, self.values("throttle", start_s, end_s)))

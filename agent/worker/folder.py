@@ -6,6 +6,7 @@ import contextlib
 import fcntl
 import json
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, cast
@@ -33,6 +34,9 @@ NOT_A_FILE = "a link or special file"  # Why an output stays on the host, when n
 SIGNALS = "signals"  # Where a job's batch shell notes the signals that it gets.
 STARTING = "starting"
 ENDED = ("succeeded", "failed", "cancelled", "timed_out", "lost")
+
+
+OF_A_PROJECT = re.compile(r"(?P<name>.+)@(?P<project>[0-9a-f]{8})")
 
 
 def streams(nodes: int) -> list[str]:

@@ -1,8 +1,8 @@
 """What the client and the worker agree on: the channel's frames, a call, its errors, and the order that starts a run.
 
-A frame is two lengths, a JSON header, a binary body, then an end mark.
-A job that a start-up file left in the background shares the worker's output. What it prints between frames is
-skipped. What it prints inside one moves the end mark, so that frame is never taken for data.
+A frame is two lengths, a JSON header, a binary body, then an end mark. A job that a start-up file left in the
+background shares the worker's output. What it prints between frames is skipped. What it prints inside one moves the
+end mark, so that frame is never taken for data.
 """
 
 from __future__ import annotations

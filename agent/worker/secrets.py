@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import base64
 import json
 import os
 import re
@@ -222,11 +221,15 @@ def _assigned(data: bytes, start: int, end: int, typed: bool) -> Iterator[Span]:
 
 def packed(variables: dict[str, str]) -> dict[str, str]:
     """Pack the variables into one, so that a job's set-up, whose output is not masked, sees none by name."""
+    import base64  # `search` loads this module, and has no use for it.
+
     return {_CARRIER: base64.b64encode(json.dumps(variables).encode()).decode()} if variables else {}
 
 
 def unpack() -> dict[str, str]:
     """Take the packed variables out of this process's environment."""
+    import base64
+
     text = os.environ.pop(_CARRIER, None)
     return json.loads(base64.b64decode(text)) if text else {}
 

@@ -14,6 +14,7 @@ from agent.core.profile import Profile
 from agent.core.replies import EMPTY_FOLDER, Survey
 from agent.core.run import Run, State
 from agent.core.spec import RunSpec, same_work
+from agent.results.analysis.report import size
 from agent.runs import launch
 from agent.runs.command import command_line
 from agent.runs.context import Context
@@ -21,7 +22,6 @@ from agent.runs.prepare import Prepared, Program, prepare
 from agent.runs.upload.datasets import Wanted
 from agent.workflows.studies.batch import specs_of_group
 from agent.workflows.studies.runner import FATAL_ERROR_KINDS
-from gpuexp.units import quantity
 
 # The count is of tensors alone. These are allowances, not measurements: for the allocator, and for CUDA's context.
 MARGIN, CONTEXT_BYTES = 1.2, 2**30
@@ -39,28 +39,24 @@ def fit(prepared: Prepared, earlier: list[Run]) -> dict[str, Any]:
         return answer | known | {"reason": "Memory use is known only for the catalog's experiments."}
     peak = counted["peak_bytes"]
     if other := _not_what_was_counted(prepared):
-        reason = f"{other}. With its defaults at full size on one GPU, its tensors peak at {_size(peak)}."
+        reason = f"{other}. With its defaults at full size on one GPU, its tensors peak at {size(peak)}."
         return answer | known | {"reason": reason}
     needed, verdict = _needed(peak), "unknown"
-    reason = f"Its tensors peak at {_size(peak)}, counted without a GPU, so allow {_size(needed)}."
+    reason = f"Its tensors peak at {size(peak)}, counted without a GPU, so allow {size(needed)}."
     if have is None:
         reason += " The GPU's memory is not known until the host has been seen."
     else:
         verdict = "fits" if needed <= have else "tight" if peak <= have else "too_large"
-        reason += f" The GPU had {_size(have)} in run {seen_in}." if seen_in else f" The GPU has {_size(have)}."
+        reason += f" The GPU had {size(have)} in run {seen_in}." if seen_in else f" The GPU has {size(have)}."
         if have >= EXTRA_POINTS_FROM_BYTES and (extra := counted.get("with_extra_points_bytes")):
             skipped = "" if _needed(extra) <= have else "; those that run out of memory are skipped"
-            reason += f" A card this large gets more or larger points, with a peak of {_size(extra)}{skipped}."
+            reason += f" A card this large gets more or larger points, with a peak of {size(extra)}{skipped}."
     fits = {"fits": True, "too_large": False}.get(verdict)
     return {"verdict": verdict, "fits": fits, "peak_bytes": peak, "needed_bytes": needed, **known, "reason": reason}
 
 
 def _needed(peak_bytes: int) -> int:
     return round(peak_bytes * MARGIN) + CONTEXT_BYTES
-
-
-def _size(size_bytes: int) -> str:
-    return quantity(size_bytes, "bytes")
 
 
 def _not_what_was_counted(prepared: Prepared) -> str | None:
@@ -86,9 +82,9 @@ def _gpu_bytes(prepared: Prepared, earlier: list[Run]) -> tuple[int | None, str 
             return int(min(sizes) * 2**20), None
     for run in earlier:
         sampled = [(gpu.get("memory_total_mib") or 0) * 2**20 for node in run.usage for gpu in node.get("gpus", ())]
-        size = run.environment.get("memory_bytes") or ("MIG" not in run.device.name and min(sampled, default=0))
-        if run.device.kind == "cuda" and size and isinstance(size, int | float):
-            return int(size), run.id
+        had = run.environment.get("memory_bytes") or ("MIG" not in run.device.name and min(sampled, default=0))
+        if run.device.kind == "cuda" and had and isinstance(had, int | float):
+            return int(had), run.id
     return None, None
 
 
@@ -163,7 +159,7 @@ def _describe(prepared: Prepared, earlier: list[Run]) -> dict[str, Any]:
         "workdir": run.placement.workdir,
         "files": len(sizes),
         "bytes": sum(sizes.values()),
-        "bundle": [{"path": name.removesuffix(EMPTY_FOLDER), "bytes": size} for name, size in sorted(sizes.items())],
+        "bundle": [{"path": name.removesuffix(EMPTY_FOLDER), "bytes": count} for name, count in sorted(sizes.items())],
         "data": list(map(_data, prepared.data)),
         "command": argv,
         "python": python,

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from agent.worker.devices import watch
+from agent.worker.devices import telemetry
 from agent.worker.injected import sitecustomize
 from support import CHECKOUT, need
 
@@ -87,6 +87,6 @@ def test_only_evidence_of_use_keeps_a_run_on_its_gpu(kit, tmp_path, script, used
 
     done = subprocess.run([sys.executable, "-c", PRELUDE + script], env=env, capture_output=True, check=True)
 
-    assert watch.usage(path, set(map(int, done.stdout.split())), only_python=True)["used_gpu"] is used
+    assert telemetry.reported_use(path, set(map(int, done.stdout.split())), only_python=True)["used_gpu"] is used
     assert not done.stderr
     assert all(map(json.loads, path.read_text().splitlines()))

@@ -27,9 +27,9 @@ def next_step(text: str) -> None:
     labelled("Next", text, fg="yellow")
 
 
-def say_omitted(items: Sequence[object], limit: int = MAX_SHOWN) -> None:
-    if len(items) > limit:
-        say(f"... and {len(items) - limit:,} more; --json lists them all.")
+def say_omitted(items: Sequence[object]) -> None:
+    if len(items) > MAX_SHOWN:
+        say(f"... and {len(items) - MAX_SHOWN:,} more; --json lists them all.")
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

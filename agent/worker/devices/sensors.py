@@ -26,7 +26,7 @@ _NVML = "agent.worker.devices.nvml"
 FRESH_S, SILENCE_S, LONGEST_PAUSE_S = 2.5, 10, 300
 
 POWER_CAP, SLOWDOWN, THERMAL = 0x4, 0x8, 0x20
-# Version 1.3, of the MI200 and Radeons: flags for power and current, for heat, and for the board's alarm lines.
+# `gpu_metrics` 1.3, of the MI200 and Radeons: flags for power and current, for heat, and for the board's alarm lines.
 _FLAGS_AT = 112
 _FLAGS = {POWER_CAP: 2**32 - 1, THERMAL: 0xFFF << 32, SLOWDOWN: 0xF << 44}
 _JUNCTION_FLAG = 1 << 36

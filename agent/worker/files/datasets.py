@@ -11,9 +11,9 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from agent.worker.files import blobs, versions
+from agent.worker.files import blobs, views
 from agent.worker.files.listing import file_digest, stamp, walk
-from agent.worker.folder import ENDED, RunFolder, data_root, read_json, status_of, write_json
+from agent.worker.folder import ENDED, OF_A_PROJECT, RunFolder, data_root, read_json, status_of, write_json
 from agent.worker.locks import Pulse, exclusive
 from agent.worker.protocol import CHUNK_BYTES, Call, WorkerError, expand
 
@@ -30,17 +30,17 @@ def _version(link: Path) -> Path | None:
 class _Store:
     def __init__(self, workdir: str, name: str, project: str, or_any: bool = False) -> None:
         """With `or_any`, a project that has no such set starts from another's, so that equal files are not sent."""
-        self.workdir, qualified = os.path.abspath(expand(workdir)), versions.OF_A_PROJECT.fullmatch(name)
+        self.workdir, qualified = os.path.abspath(expand(workdir)), OF_A_PROJECT.fullmatch(name)
         self.name = qualified["name"] if qualified else name
         self.own = data_root(self.workdir) / (name if qualified else f"{name}@{project}")
-        self.link = versions.link_for(self.workdir, name, project)
+        self.link = views.link_for(self.workdir, name, project)
         self.link = self.links[0] if or_any and not self.link.is_symlink() else self.link
         self.path = self.link.with_name(".store") / self.name
         self.incoming = self.path / "incoming"
 
     @property
     def links(self) -> list[Path]:
-        return versions.links_of(self.workdir, self.name)
+        return views.links_of(self.workdir, self.name)
 
     @property
     def current(self) -> Path | None:
@@ -210,7 +210,7 @@ def remove(call: Call, workdir: str, name: str, project: str) -> dict[str, Any]:
 
 def listing(workdir: str, project: str) -> list[dict[str, Any]]:
     """Describe each data set under the name that this project must use, which may be NAME@PROJECT."""
-    links = versions.visible(workdir, project)
+    links = views.visible(workdir, project)
     seen = set(map(_version, links.values()))
     links |= {link.name: link for link in sorted(data_root(workdir).glob("[!.]*@*")) if _version(link) not in seen}
     return [{**about, "name": name} for name in links if (about := _Store(workdir, name, project).about())]

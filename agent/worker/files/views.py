@@ -1,13 +1,15 @@
-"""A run's own view of a data set: real folders of hard links, so that what it adds there stays with the run.
+"""The version of a data set that a name means to a project, and a run's own view of it.
 
-Small files are copied instead, and `witness` unshares a file that Python is about to write. Another program can still
-write through a link, so the links are checked before and after each run.
+A view is real folders of hard links, so that what a run adds there stays with the run. Small files are copied instead,
+and `witness` unshares a file that Python is about to write. Another program can still write through a link, so the
+links are checked before and after each run.
 """
 
 from __future__ import annotations
 
 import contextlib
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,12 +17,41 @@ from typing import Any, NamedTuple
 
 from agent.worker.files.listing import stamp
 from agent.worker.files.outputs import Neighbours
-from agent.worker.files.versions import manifest_of, visible
-from agent.worker.folder import RunFolder
+from agent.worker.folder import OF_A_PROJECT, RunFolder, data_root, read_json
 from agent.worker.protocol import StoredOrder, WorkerError
+
+# Under such a name, another project's data set is not the one that is meant.
+_GENERIC = re.compile(r"(?i)_?(data|data_?sets?|inputs?|raw|files|assets|cache|models?|weights|checkpoints?|数据集?)")
 
 COPIED_BYTES, COPIED_FILES = 4 * 2**20, 200
 DATA = ".data"  # The run's $GPU_EXPERIMENT_DATA: beside `source`, so that a new file in it is an output.
+
+
+def link_for(workdir: str, name: str, project: str) -> Path:
+    """Return `data/NAME@PROJECT` if the project has pushed it. Else `data/NAME`, unless that could be the wrong one."""
+    root = data_root(workdir)
+    own = root / (name if OF_A_PROJECT.fullmatch(name) else f"{name}@{project}")
+    versions = {os.readlink(link) for link in links_of(workdir, name)[1:]}
+    is_unclear = len(versions) > 1 or (versions and _GENERIC.fullmatch(name))
+    return own if own.is_symlink() or is_unclear or own.name == name else root / name
+
+
+def links_of(workdir: str, name: str) -> list[Path]:
+    """Return `data/NAME`, which leads to the latest push from any project, and then each project's link."""
+    named = (link for link in data_root(workdir).glob("*@*") if link.name.rpartition("@")[0] == name)
+    return [data_root(workdir) / name, *(link for link in named if OF_A_PROJECT.fullmatch(link.name))]
+
+
+def visible(workdir: str, project: str) -> dict[str, Path]:
+    """Return the data sets that the project reaches by a plain name."""
+    names = [link.name for link in data_root(workdir).glob("[!.]*")]
+    names = [match["name"] if (match := OF_A_PROJECT.fullmatch(name)) else name for name in names]
+    return {name: link for name in sorted(set(names)) if (link := link_for(workdir, name, project)).exists()}
+
+
+def manifest_of(tree: str) -> dict[str, list[Any]] | None:
+    """Return a pushed data set's manifest. None for a folder of the host's own, which is linked as it is."""
+    return read_json(Path(tree).with_name("manifest.json")) if Path(tree).match(".store/*/*/tree") else None
 
 
 def lay_out(draft: RunFolder, order: StoredOrder) -> None:

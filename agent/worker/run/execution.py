@@ -15,8 +15,7 @@ from functools import partial
 from typing import Any
 
 from agent.worker.devices import gpus
-from agent.worker.devices.telemetry import Telemetry
-from agent.worker.devices.watch import Watch, usage
+from agent.worker.devices.telemetry import Telemetry, Watch, reported_use
 from agent.worker.files import views
 from agent.worker.folder import BEAT_S, MAX_LISTED, RunFolder, telemetry_name
 from agent.worker.proc import cpu_name
@@ -182,7 +181,7 @@ class Execution:
             code=self.ranks.children[0].poll() if self.ranks.children else None,
             disk_full=self.ranks.disk_full or (disk.total > 0 and disk.free < FULL_BYTES),
             disturbed=self._disturbance(),
-            **usage(self.folder.path / "usage.jsonl", self.watch.users, only_python=self.order["only_python"]),
+            **reported_use(self.folder.path / "usage.jsonl", self.watch.users, only_python=self.order["only_python"]),
         )
 
 

@@ -12,9 +12,8 @@ from agent.core.spec import RunSpec
 from agent.core.store import read_stored
 from agent.core.workspace import Workspace
 from agent.runs.context import Context
-from agent.workflows.studies.inputs import Edits
 from agent.workflows.studies.runner import run_study
-from agent.workflows.studies.study import FOLDER_OPTIONS, Checklist, StudyStopped, Trial, folder_key, succeeded
+from agent.workflows.studies.study import FOLDER_OPTIONS, Checklist, Edits, StudyStopped, Trial, folder_key, succeeded
 
 
 @dataclass

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from agent.worker.devices import gpus, smi, watch
-from agent.worker.devices.watch import strangers
+from agent.worker.devices import gpus, smi, telemetry
+from agent.worker.devices.telemetry import strangers
 from agent.worker.run import processes
 
 COLUMNS = {key: key for key in ("memory_total_mib", "memory_used_mib", "utilization_pct", "temperature_c", "power_w")}
@@ -63,8 +63,8 @@ def test_open_device_files_count_only_where_the_driver_lists_no_pid_of_the_run(m
     gpu = {"index": 0, "uuid": "GPU-a", "vendor": "nvidia", "utilization_pct": 0, "memory_used_mib": 0}
     monkeypatch.setattr(processes, "family", lambda *_: [7, 8])
     monkeypatch.setattr(processes, "has_gpu_open", bool)
-    watcher = watch.Watch("mark", [gpu])
-    monkeypatch.setattr(watch, "FIRST_S", 0)
+    watcher = telemetry.Watch("mark", [gpu])
+    monkeypatch.setattr(telemetry, "FIRST_S", 0)
     now = gpu | {"processes": [{"pid": pid} for pid in listed]}
     monkeypatch.setattr(gpus, "read_gpus", lambda: watcher.done.set() or [now])
 

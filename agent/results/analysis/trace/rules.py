@@ -1,9 +1,9 @@
 """Advice from a timeline. Each rule names a place and the most time that fixing it can remove."""
 
-import functools
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from functools import lru_cache, partial
 from itertools import groupby
 from statistics import median
 
@@ -142,7 +142,7 @@ def exposed_communication(line: Timeline) -> Tip | None:
     return _tip("exposed_communication", cost, line, saving=exposed, exposed=duration(exposed))
 
 
-@functools.lru_cache(maxsize=2**12)
+@lru_cache(maxsize=2**12)
 def is_plain_fp32(kernel: str) -> bool:
     """Return whether it is a matrix product or a convolution that uses no tensor cores."""
     return _PLAIN_FP32.search(kernel) is not None and not re.search("tf32|tensorop|1688|884", kernel)
@@ -193,7 +193,7 @@ def unfused_attention(line: Timeline) -> Tip | None:
     return _tip("unfused_attention", cost, line)
 
 
-def _repeated(rule: str, line: Timeline, operators: set[str]) -> Tip | None:
+def _repeated(rule: str, operators: set[str], line: Timeline) -> Tip | None:
     """Report the cost of these operators where they are called repeatedly. Transfers have their own rules."""
     frames = [
         frame
@@ -208,14 +208,6 @@ def _repeated(rule: str, line: Timeline, operators: set[str]) -> Tip | None:
     callers = {frame.operator.parent for frame in frames if frame.operator and not frame.backward} - {line.root}
     saving = _sum(cost) + _sum(_own(filter(None, callers)))
     return _tip(rule, cost, line, saving)
-
-
-def copy_churn(line: Timeline) -> Tip | None:
-    return _repeated("copy_churn", line, _COPIES)
-
-
-def repeated_cat(line: Timeline) -> Tip | None:
-    return _repeated("repeated_cat", line, _CATS)
 
 
 def unfused_optimizer(line: Timeline) -> Tip | None:
@@ -247,7 +239,7 @@ def host_code(line: Timeline) -> Tip | None:
 
 
 FEEDING = (input_pipeline, launch_bound, host_sync, allocator_churn, host_code, pageable_copies)
-SHARED = (unfused_attention, copy_churn, repeated_cat)
+SHARED = (unfused_attention, partial(_repeated, "copy_churn", _COPIES), partial(_repeated, "repeated_cat", _CATS))
 KERNELS = (exposed_communication, exposed_transfers, tensor_cores, unaligned_gemm, low_occupancy, fusion)
 
 

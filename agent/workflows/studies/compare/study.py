@@ -28,9 +28,8 @@ from agent.runs.prepare import Prepared, prepare
 from agent.workflows.studies.compare.record import RECORD, Comparison, Side, Terms
 from agent.workflows.studies.compare.statistics import FIRST_LOOK, LAST_LOOK, is_settled, unmatched
 from agent.workflows.studies.compare.summary import fill
-from agent.workflows.studies.inputs import edited_files
 from agent.workflows.studies.runner import run_study
-from agent.workflows.studies.study import RESUME_HINT, Study, Trial
+from agent.workflows.studies.study import RESUME_HINT, Study, Trial, edited_files
 from gpuexp.signature import as_typed
 
 # A stored comparison is found by a hash of these fields of its runs, so the set can never change.

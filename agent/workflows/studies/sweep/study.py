@@ -19,9 +19,8 @@ from agent.core.spec import RunSpec
 from agent.core.store import read_stored
 from agent.runs.context import Context
 from agent.runs.prepare import Prepared, Program, find_script, slurm_request
-from agent.workflows.studies import inputs
 from agent.workflows.studies.runner import cancel_study, run_study
-from agent.workflows.studies.study import FOLDER_OPTIONS, Checklist, StudyStopped, Trial, folder_key
+from agent.workflows.studies.study import FOLDER_OPTIONS, Checklist, Edits, StudyStopped, Trial, folder_key, superseded
 from agent.workflows.studies.sweep import results
 from agent.workflows.studies.sweep.grid import Grid, values_of
 from agent.workflows.studies.sweep.note import write_note
@@ -113,8 +112,8 @@ class _SweepStudy(Checklist):
             self._record.runs, self._record.note = stored.runs, stored.note
         return self._record.runs
 
-    async def edited_meanwhile(self) -> inputs.Edits:
-        return await asyncio.to_thread(inputs.superseded, self.runs, self.context.store)
+    async def edited_meanwhile(self) -> Edits:
+        return await asyncio.to_thread(superseded, self.runs, self.context.store)
 
     async def prepare(self, context: Context, trial: Trial, host: str) -> Prepared:
         prepared = await super().prepare(context, trial, host)
