@@ -153,7 +153,7 @@ async def test_two_scripts_run_in_turns_and_leave_one_note_and_no_memory(user, s
     user.write("score.py", f"{script}# changed".encode())
     assert (await service.audit())["stale"] and "已过时" in user.read(found.note) and (await service.audit())["ok"]
     hits = (await service.search("latency"))["hits"]
-    assert {(hit["kind"], "stale" in hit["caution"]) for hit in hits} == {("note", True), ("run", True)}
+    assert {(hit["kind"], "out of date" in hit["caution"]) for hit in hits} == {("note", True), ("run", True)}
     user.write("score.py", script.encode())
     assert (await service.audit())["ok"] and {name: user.read(name) for name in whole} == whole
 

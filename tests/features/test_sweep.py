@@ -161,7 +161,7 @@ def test_a_direction_is_the_users_or_the_findings_or_plain_from_its_name():
         found = results.objective(done(key, {1: 1}, **finding), wanted)
         return found and found.better
 
-    names = ("eval.accuracy", "tokens_per_ms", "p99_latency", "images_s", "items", "lossless")
+    names = ("eval.accuracy", "tokens_per_ms", "p99_latency", "frames_s", "items", "lossless")
     assert list(map(better, names)) == ["higher", "higher", "lower", None, None, None]
     assert better("loss", "loss:max") == "higher" and better("a:b", "a:b:min") == "lower"
     assert better("loss", basis="measured") is None

@@ -131,7 +131,7 @@ def test_a_direction_or_a_margin_can_be_given_and_a_key_can_imply_one():
     assert judge(100, 104, terms={"margin_pct": 5}).verdict == "same"
     loss = judge(0.010, 0.015, "loss", terms={"margins": {"loss": 0.01}})
     assert (loss.verdict, loss.difference) == ("same", pytest.approx(0.005))
-    keys = {"val.loss": "lower", "step_ms": "lower", "images_per_s": "higher", "img_s": None, "items": None}
+    keys = {"val.loss": "lower", "step_ms": "lower", "images_per_s": "higher", "frames_s": None, "items": None}
     assert {key: judge(1, 2, key).better for key in keys} == keys
     assert judge(1, 2, "step_ms", basis="measured").better is None  # The experiment chose to give none.
 
