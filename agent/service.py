@@ -324,6 +324,7 @@ class Service:
 
     async def exec(self, command: str | None, host: str | None = None, *, console: Console | None = None) -> Json:
         """Run bash on a host, outside any run. Return its `exit_code`, and the ends of `stdout` and `stderr`."""
+        self.policy.require_person("exec")
         return asdict(await execute(self._pool, self._context().profile(host), command, console or Console()))
 
     async def clean(self, host: str | None = None, *, data: str | None = None) -> Json:

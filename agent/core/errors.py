@@ -4,7 +4,36 @@ import difflib
 import errno
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Literal
+
+# Every error's kind. They are public, and mypy checks each use against this list.
+ErrorKind = Literal[
+    # What was typed, or a file that the user wrote.
+    "usage", "arguments", "parameter", "best", "name", "exists", "script", "syntax", "draft", "data", "secret",
+    "settings", "toml", "profile", "ssh_line", "conda", "slurm", "gpu_type", "docker_context", "template",
+    "workspace", "platform", "listen", "too_large",
+    # A name that matches nothing, or several things.
+    "unknown_experiment", "unknown_group", "unknown_host", "unknown_run", "unknown_side", "unknown_sweep",
+    "unknown_tool", "ambiguous_experiment", "ambiguous_host", "ambiguous_run", "not_found",
+    # A run or study in the wrong state for the request.
+    "not_ended", "not_started", "not_resumable", "not_retracted", "no_findings", "batch_running", "sweep_running",
+    "comparison_running", "verifying", "interrupted",
+    # A stored or analysed file.
+    "damaged", "damaged_marker", "encoding", "newer_format", "no_runs", "no_file", "empty", "cut_off", "foreign",
+    "wrong_form", "changed",
+    # A disk, here or on the host.
+    "disk_full", "read_only", "storage", "locked", "locks",
+    # Reaching a host.
+    "offline", "no_ssh", "link_lost", "session", "stuck", "slow", "moved", "login", "password", "algorithms",
+    "terminal_only", "host_key_unknown", "host_key_changed", "host_key_revoked", "docker", "docker_permission",
+    "docker_tls", "no_image", "no_gpu_runtime",
+    # Starting work on a host.
+    "shell", "setup", "python", "protocol", "worker", "supervisor", "raced", "absent", "broken", "busy", "no_nvcc",
+    "no_slurm", "scheduler", "rejected",
+    # A model and its API.
+    "not_allowed", "not_asked", "over_cap", "ungrounded", "api_key", "forbidden", "billing", "base_url", "model",
+    "rate_limit", "too_long", "max_tokens", "max_turns", "no_reply", "refusal",
+]  # fmt: skip
 
 
 class LabError(Exception):
@@ -12,7 +41,7 @@ class LabError(Exception):
 
     exit_status = 2
 
-    def __init__(self, kind: str, message: str, hint: str) -> None:
+    def __init__(self, kind: ErrorKind, message: str, hint: str) -> None:
         super().__init__(kind, message, hint)
         self.kind, self.message, self.advice = kind, message, hint
         self.resume_hint = ""  # How to continue the work that failed. The outermost caller knows that best.

@@ -14,7 +14,7 @@ from pydantic import (
     field_validator,
 )
 
-from agent.core.errors import HostError
+from agent.core.errors import ErrorKind, HostError
 from agent.worker.folder import EMPTY_FOLDER as EMPTY_FOLDER
 from agent.worker.folder import ENDED as ENDED
 from agent.worker.folder import MAX_LISTED as MAX_LISTED
@@ -69,7 +69,7 @@ class ProtocolError(HostError):
 
 
 class HostProblem(Reply):
-    kind: str
+    kind: ErrorKind
     message: str
     hint: str
 

@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
 
-from agent.core.errors import UsageError, suggest
+from agent.core.errors import ErrorKind, UsageError, suggest
 from agent.core.workspace import Workspace
 
 Lang = Literal["en", "zh"]
@@ -101,7 +101,7 @@ def _how_to_fix(text: str, problem: str) -> str:
     return 'Fix that line. Text needs plain quotes, as in user = "root".'
 
 
-def validate(model: type[Model], values: dict[str, Any], kind: str, where: str) -> Model:
+def validate(model: type[Model], values: dict[str, Any], kind: ErrorKind, where: str) -> Model:
     """Errors never repeat a value, since it may be a password in the wrong place."""
     keys = [key for key, field in model.model_fields.items() if not field.exclude]
     known = f"Known keys: {', '.join(keys)}." if keys else "It takes no keys."

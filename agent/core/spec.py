@@ -171,7 +171,9 @@ def _typed(value: object) -> list[str]:
     if isinstance(value, dict):
         return without_secrets([f"{name}={as_typed(item)}" for name, item in value.items()])
     items = value if isinstance(value, list) else [value]
-    return [f"{item:g}" if isinstance(item, float) else line_without_secrets(str(item)) for item in items]
+    return [
+        repr(item).removesuffix(".0") if isinstance(item, float) else line_without_secrets(str(item)) for item in items
+    ]
 
 
 def same_work(a: Run, b: Run) -> bool:

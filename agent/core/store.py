@@ -4,7 +4,6 @@ import json
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
 from datetime import UTC, datetime
 from itertools import groupby
 from pathlib import Path
@@ -64,8 +63,11 @@ class RunStore:
         """Load runs under the caller's keys, leaving out any whose folder was deleted or damaged."""
         runs = {}
         for key, run_id in ids.items():
-            with suppress(FileNotFoundError, UsageError):
+            try:
                 runs[key] = self.load(run_id)
+            except (FileNotFoundError, UsageError) as error:
+                if isinstance(error, UsageError) and error.kind == "newer_format":
+                    raise
         return runs
 
     def save(self, run: Run) -> None:

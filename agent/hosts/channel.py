@@ -3,9 +3,9 @@
 import asyncio
 import itertools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
-from agent.core.errors import HostError, LinkLost
+from agent.core.errors import ErrorKind, HostError, LinkLost
 from agent.hosts.transports.base import Pipe
 from agent.worker import protocol
 
@@ -97,7 +97,7 @@ class Channel:
         del self._calls[number]
         if isinstance(problem := header.get("error"), dict):
             kind, message, hint = (str(problem.get(key))[:2000] for key in ("kind", "message", "hint"))
-            reply.set_exception(HostError(kind, f"Host {self.host}: {message}", hint))
+            reply.set_exception(HostError(cast(ErrorKind, kind), f"Host {self.host}: {message}", hint))
         else:
             reply.set_result(header.get("result"))
 

@@ -114,6 +114,13 @@ def _compiled_templates() -> "BytecodeCache | None":
         return None
 
 
+def preload() -> None:
+    """Import Jinja and compile the patterns for secrets, which the first note of a process would wait for."""
+    import jinja2.sandbox  # noqa: F401
+
+    masked("warm-up", [], typed=True)
+
+
 def renderer(workspace: Workspace, own_templates: bool = True) -> Callable[..., str]:
     """Return `render(template, page, lang, **variables)`, where `page` is the file that links start from."""
     import jinja2

@@ -210,7 +210,7 @@ class RunHandle:
                 self._progress.step("run", f"{run.id} running on {run.device.name}{reason}")
 
     def _show_end(self) -> None:
-        took = "" if self.run.wall_s is None else f" after {quantity(round(self.run.wall_s, 2), 's')}"
+        took = "" if self.run.wall_s is None else f" after {quantity(float(f'{self.run.wall_s:.3g}'), 's')}"
         count = sum(1 for _ in list_files(self._folder / "files"))
         self._progress.step("run", f"{self.run.state}{took}")
         self._progress.step("fetch", f"log and {counted(count, 'file')} in {self.run.dir}")

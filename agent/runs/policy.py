@@ -38,6 +38,10 @@ class Policy:
     def require_asked(self) -> None:
         """Raise an error if no run may be started."""
 
+    def require_person(self, operation: str) -> None:
+        if self.is_model:
+            raise _not_allowed(f"A model may not use {operation}.", "Ask the user to type it.")
+
     def inside(self, wanted: str | Path) -> Path:
         """Return the path of a file that the caller may read."""
         return self.workspace.root / wanted

@@ -9,6 +9,7 @@ from agent.core.replies import Survey
 from agent.core.run import Run
 from agent.core.store import RunStore
 from agent.notes.notebook import Notebook
+from agent.notes.render import preload
 from agent.runs.context import Context
 from agent.runs.handle import RunHandle
 
@@ -17,6 +18,7 @@ async def complete(handle: RunHandle, survey: Survey | None = None) -> None:
     """Do whichever steps the run still lacks. A new run comes with the survey that admitted it."""
     if survey:
         await handle.start(survey, confirm=False)
+        asyncio.get_running_loop().run_in_executor(None, preload)  # While the host is busy with the run.
     await handle.wait()
     await publish(handle)
 

@@ -37,6 +37,11 @@ def _handle(context: Context, run_id: str) -> RunHandle:
     return RunHandle(context, context.store.find(run_id))
 
 
+async def _publish(handle: RunHandle) -> None:
+    await publish.publish(handle)
+    await on_runs_ended(handle.context, [handle.run])
+
+
 async def newest(context: Context, limit: int | None = None) -> list[Run]:
     found = context.store.newest_first(damaged=lambda error: context.progress.notice(error.message))
     return await asyncio.to_thread(lambda: list(islice(found, limit)))
@@ -46,7 +51,7 @@ async def start(context: Context, program: Program, host: str | None, spec: RunS
     context.policy.require_asked()
     prepared = await prepare(context, program, host, spec)
     if earlier := prepared.run.resumed_from:  # Resuming it may have been the first news of its end.
-        await publish.publish(_handle(context.silent(), earlier))
+        await _publish(_handle(context.silent(), earlier))
     handle = await admit(context, prepared)
     await (publish.detach if detach else publish.complete)(handle, prepared.survey)
     return handle.run
@@ -74,8 +79,7 @@ async def status(context: Context, run_id: str) -> Run:
 
 async def cancel(context: Context, run_id: str) -> Run:
     await (handle := _handle(context, run_id)).cancel()
-    await publish.publish(handle)
-    await on_runs_ended(context, [handle.run])
+    await _publish(handle)
     return handle.run
 
 
@@ -171,7 +175,9 @@ async def fetch_files(context: Context, run_id: str, pattern: str | None) -> dic
 async def write_note(context: Context, run_id: str, lang: Lang | None, commentary: str | None) -> Run:
     handle = await _ended(context, run_id)
     await _add_commentary(handle, "commentary", commentary)
-    return await asyncio.to_thread(Notebook(context.workspace).write_note, handle.run, lang)
+    run = await asyncio.to_thread(Notebook(context.workspace).write_note, handle.run, lang)
+    await on_runs_ended(context, [run])
+    return run
 
 
 async def update_memory(context: Context, run_id: str, commentary: str | None) -> Run:
@@ -181,6 +187,7 @@ async def update_memory(context: Context, run_id: str, commentary: str | None) -
         raise UsageError("no_findings", f"Run {run.id} is {why}, so MEMORY.md omits it.", "Use write_note.")
     await _add_commentary(handle, "memory_commentary", commentary)
     run = handle.run if handle.run.note else await asyncio.to_thread(notebook.write_note, handle.run)
+    await on_runs_ended(context, [run])
     return await asyncio.to_thread(notebook.update_memory, run)
 
 
@@ -235,7 +242,7 @@ async def _follow_again(handle: RunHandle) -> Run:
         await handle.refresh()
     except HostError as error:
         return handle.run.model_copy(update={"unreachable": str(error)})
-    await publish.publish(handle)
+    await _publish(handle)
     return handle.run
 
 

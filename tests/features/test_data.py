@@ -167,7 +167,7 @@ def test_a_glob_fetches_what_was_over_the_limit(user):
 
     assert [os.path.basename(left["path"]) for left in user.json("fetch", "last", "[ac].*")["left_on_host"]] == ["b.pt"]
     (user.root / run["dir"] / "files/a.pt").unlink()
-    assert "1 file(s)" in user.type("fetch", "last", "b.pt").stdout
+    assert "1 file in" in user.type("fetch", "last", "b.pt").stdout
     assert user.json("fetch", "last", "a.pt")["files"] == ["a.pt"]
     assert (user.root / run["dir"] / "files/c.bin").stat().st_size == 2_000_000
     assert "stayed on the host" not in user.read(run["note"])

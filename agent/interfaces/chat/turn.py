@@ -10,7 +10,7 @@ from typing import Any
 
 import anthropic
 
-from agent.core.errors import HostError, LabError, UsageError
+from agent.core.errors import ErrorKind, HostError, LabError, UsageError
 from agent.core.events import Progress
 from agent.core.secrets import known_secrets, masked
 from agent.core.settings import load_settings
@@ -50,7 +50,7 @@ _TOKENS = (
 class Transient(HostError):
     """A failure that may pass. `wait_s` is how long the server asked to be left alone."""
 
-    def __init__(self, kind: str, message: str, hint: str, wait_s: float = 0) -> None:
+    def __init__(self, kind: ErrorKind, message: str, hint: str, wait_s: float = 0) -> None:
         super().__init__(kind, message, hint)
         self.wait_s = wait_s
 

@@ -65,7 +65,10 @@ def show_check(report: dict[str, Any]) -> None:
     if modules := report["modules"]:
         shown = sorted(modules, key=lambda name: not re.search("cud|nv|rocm|torch|python|conda", name.lower()))[:12]
         more = f", and {len(modules) - len(shown)} more (--json lists them)" if len(modules) > len(shown) else ""
-        labelled("Modules", f"{', '.join(shown)}{more}; loaded: {', '.join(report['loaded_modules']) or 'none'}")
+        labelled(
+            "Modules",
+            f"for `module load`: {', '.join(shown)}{more}; loaded: {', '.join(report['loaded_modules']) or 'none'}",
+        )
     for data in report["data"]:
         labelled("Data", f"{data['name']}, {counted(data['files'], 'file')}, {quantity(data['bytes'], 'bytes')}")
     if missing := report["missing_imports"]:

@@ -54,7 +54,7 @@ TOPICS = {
         "chat": ("agents", "Ask for an experiment in plain English or Chinese."),
         "serve": ("agents", "Start the MCP server."),
         "skill": ("agents", "Teach a coding agent to use gpu-experiment."),
-        "tool": ("agents", "Call one of the agents' tools yourself."),
+        "tool": ("agents", "Call an MCP tool from the shell, with JSON."),
     },
 }
 
@@ -90,7 +90,7 @@ def cli(session: Session, workspace: str | None) -> None:
 
 
 def main() -> NoReturn:
-    gc.set_threshold(50_000)  # Imports make many objects and no garbage.
+    gc.set_threshold(500_000)  # Imports make many objects and no garbage.
     words = sys.argv[1:]
     ours = words[: words.index("--")] if "--" in words else words
     session = Session(json="--json" in ours, after_dashes=words[len(ours) + 1 :])

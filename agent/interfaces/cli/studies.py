@@ -22,7 +22,7 @@ from agent.workflows.studies.sweep.results import Sweep, finding_of
 from gpuexp.signature import as_typed
 
 T = TypeVar("T")
-_STILL_RUNNING = "To wait for the others, type the same command without --detach or --fresh."
+_STILL_RUNNING = "{} queued or running. To wait for the results, type the same command without --detach or --fresh."
 
 
 async def _follow(
@@ -63,9 +63,10 @@ def _show_batch(session: Session, batch: Batch) -> None:
     good = [run for run in batch.runs.values() if run.state is State.SUCCEEDED]
     devices = ", ".join(sorted({run.device.name for run in good})) or batch.host
     earlier = f", {len(batch.earlier)} of them earlier" if batch.earlier else ""
-    say(f"\n{len(good)} of {len(batch.experiments)} succeeded on {devices}{earlier}.")
-    if any(not run.ended for run in batch.runs.values()):
-        say(_STILL_RUNNING)
+    if batch.errors or any(run.ended for run in batch.runs.values()):
+        say(f"\n{len(good)} of {len(batch.experiments)} succeeded on {devices}{earlier}.")
+    if running := sum(not run.ended for run in batch.runs.values()):
+        say(_STILL_RUNNING.format(running))
     elif batch.failed:
         say("To retry the others, type the same command. To start over, add --fresh.")
 
@@ -135,7 +136,8 @@ def _show_sweep(session: Session, sweep: Sweep) -> None:
     for label, error in sweep.errors.items():
         say(f"{label}: {error}", fg="red")
     earlier = f", {len(sweep.earlier)} of them earlier" if sweep.earlier else ""
-    say(f"{len(sweep.done)} of {counted(len(sweep.rows), 'point')} succeeded{earlier}.")
+    if sweep.errors or any(run.ended for run in sweep.runs.values()):
+        say(f"{len(sweep.done)} of {counted(len(sweep.rows), 'point')} succeeded{earlier}.")
     for gap in sweep.gaps[:10]:
         caution(f"At {gap.point.label}, {gap.key} {'is NaN or infinite' if gap.not_finite else 'was not reported'}.")
     _show_best(sweep)
@@ -145,8 +147,8 @@ def _show_sweep(session: Session, sweep: Sweep) -> None:
         name = f"{curve.series} {curve.steps[0].finding.key}".strip()
         labelled("Scaling", f"{name}: efficiency by number of GPUs is {', '.join(shares)}{knee}")
     _show_cost_and_note(session, sweep)
-    if any(not run.ended for run in sweep.runs.values()):
-        say(_STILL_RUNNING)
+    if running := sum(not run.ended for run in sweep.runs.values()):
+        say(_STILL_RUNNING.format(running))
     elif len(sweep.done) < len(sweep.rows):
         say("To run the others, type the same command without --cancel or --fresh.")
     elif len(sweep.earlier) == len(sweep.rows):

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from agent.core.errors import ErrorKind
 from agent.core.messages import Message, message
 from agent.core.workspace import SETTINGS_FILE, Workspace
 from gpuexp.units import quantity
@@ -19,7 +20,7 @@ MAX_TIPS, MAX_ROWS = 8, 10
 class Unreadable(Exception):
     """A file cannot be analysed. `cause` is worded to follow the file's name, and `hint` is the next step."""
 
-    def __init__(self, kind: str, cause: str, hint: str) -> None:
+    def __init__(self, kind: ErrorKind, cause: str, hint: str) -> None:
         self.kind, self.cause, self.hint = kind, cause, hint
 
 

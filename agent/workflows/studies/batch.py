@@ -13,7 +13,7 @@ from agent.core.store import read_stored
 from agent.core.workspace import Workspace
 from agent.runs.context import Context
 from agent.workflows.studies.runner import run_study
-from agent.workflows.studies.study import FOLDER_OPTIONS, Checklist, Edits, StudyStopped, Trial, folder_key, succeeded
+from agent.workflows.studies.study import FOLDER_OPTIONS, Checklist, StudyStopped, Trial, folder_key, succeeded
 
 
 @dataclass
@@ -83,17 +83,13 @@ class _BatchStudy(Checklist):
     async def load(self, fresh: bool) -> None:
         await super().load(fresh)
         self.runs = {name: run for name, run in self.runs.items() if succeeded(run) or not run.ended}
-        self._resumed = [trial for trial in self.trials if trial.key in self.runs.keys() - self.earlier]
-
-    async def edited_meanwhile(self) -> Edits:
-        return await self._edited(self._resumed)
 
     def save_member(self, key: str, run_id: str) -> None:
         self.members[key] = run_id
         write_atomically(self._path, _Record(runs=self.members).model_dump_json(indent=1) + "\n")
 
     def conclude(self) -> None:
-        if not self.errors and all(succeeded(self.runs.get(trial.key)) for trial in self.trials):
+        if not self.errors and not self.stopped and all(succeeded(self.runs.get(trial.key)) for trial in self.trials):
             self._path.unlink(missing_ok=True)
 
 

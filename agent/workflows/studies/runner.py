@@ -1,9 +1,8 @@
 """Runs the trials of any study: resumes what an earlier call left, starts the rest, and follows them."""
 
 import asyncio
-from collections.abc import Coroutine, Iterable, Iterator
+from collections.abc import Coroutine, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 from agent.core.errors import HostError, UsageError
@@ -11,95 +10,14 @@ from agent.core.events import Progress, Step
 from agent.core.replies import Survey
 from agent.core.run import Run, State
 from agent.runs import check
-from agent.runs.context import Context
 from agent.runs.handle import RunHandle
 from agent.runs.prepare import admit, prepare
 from agent.workflows import publish
+from agent.workflows.studies.placement import Placement
 from agent.workflows.studies.study import Study, Trial
-
-MAX_QUEUED = 64  # On one cluster, or with --detach on one host, where each waiting run is a process.
 
 FATAL_ERROR_KINDS = ("usage", "data", "secret")  # These would fail every trial, so the study stops at the first.
 LOOK_AGAIN_S = 5  # How often to look for GPUs that someone else has released.
-
-
-@dataclass
-class _Capacity:
-    total: int = 0  # The GPUs that the host can give. A CPU counts as one, whatever the number of processes.
-    free: int = 0
-    has_gpus: bool = False
-
-    def need(self, gpus: int | None) -> int:
-        return (gpus or 1) if self.has_gpus else 1
-
-
-class Placement:
-    """Chooses the host for each trial."""
-
-    def __init__(self, context: Context, waits_for_gpus: bool) -> None:
-        """With `waits_for_gpus`, a trial stays here until a GPU is free, so that it gets whichever host is first."""
-        self._context, self._waits_for_gpus = context, waits_for_gpus
-        self.running: dict[str, Run] = {}  # By trial key.
-        self.unusable: dict[str, HostError] = {}
-        self._hosts: dict[str, _Capacity] = {}
-        self._host_of_series: dict[str, str] = {}
-
-    def add_trials(self, trials: list[Trial], hosts_of_series: dict[str, str]) -> None:
-        self._hosts = {host: _Capacity() for trial in trials for host in trial.hosts} | self._hosts
-        self._host_of_series |= hosts_of_series
-
-    def usable(self, trials: Iterable[Trial]) -> list[str]:
-        return [host for host in dict.fromkeys(h for trial in trials for h in trial.hosts) if host not in self.unusable]
-
-    def give_up(self, host: str, error: HostError) -> None:
-        if host not in self.unusable and self._hosts.keys() - {host, *self.unusable}:
-            self._context.progress.notice(f"Continuing without host {host}. {error.message}")
-        self.unusable[host] = error
-
-    async def survey(self, host: str) -> Survey | None:
-        profile = self._context.profile(host)
-        try:
-            return await self._context.on_host(profile, lambda client: client.survey())
-        except HostError as error:
-            self.give_up(host, error)
-            return None
-
-    async def count_free_gpus(self, waiting: list[Trial]) -> None:
-        for host in filter(self._is_counted, self.usable(waiting)):
-            capacity = self._hosts[host]
-            capacity.free = 0
-            if self._load(host) >= capacity.total > 0 or not (found := await self.survey(host)):
-                continue
-            states: list[str] = [gpu.state for gpu in found.gpus] or [found.state]
-            usable = [state for state in states if state != "busy" or waiting[0].spec.allow_busy]
-            capacity.has_gpus, capacity.total = bool(found.gpus), len(usable)
-            # A run that has just been started may not hold its lock yet.
-            capacity.free = min(sum(state != "held" for state in usable), capacity.total - self._load(host))
-
-    def candidates(self, trial: Trial) -> list[str]:
-        """Return the hosts that may take a trial, the least loaded first."""
-        hosts = self.usable([trial])
-        if trial.series is not None and (same := self._host_of_series.get(trial.series, "")) in hosts:
-            return [same]
-        return sorted(hosts, key=lambda host: self._load(host) / max(self._hosts[host].total, 1))
-
-    def has_room(self, host: str, trial: Trial) -> bool:
-        if self._is_counted(host):
-            return self._hosts[host].need(trial.spec.gpus) <= self._hosts[host].free
-        return sum(run.host == host for run in self.running.values()) < MAX_QUEUED
-
-    def take(self, trial: Trial, run: Run) -> None:
-        self.running[trial.key] = run
-        self._hosts[run.host].free -= self._hosts[run.host].need(trial.spec.gpus)
-        if trial.series is not None:
-            self._host_of_series[trial.series] = run.host
-
-    def _is_counted(self, host: str) -> bool:
-        """A cluster has a queue of its own."""
-        return self._waits_for_gpus and not self._context.profile(host).slurm
-
-    def _load(self, host: str) -> int:
-        return sum(self._hosts[host].need(run.gpus) for run in self.running.values() if run.host == host)
 
 
 async def run_study(study: Study, *, fresh: bool = False, detach: bool = False, deadline: float | None = None) -> None:
@@ -107,10 +25,12 @@ async def run_study(study: Study, *, fresh: bool = False, detach: bool = False, 
     study.context.policy.require_asked()
     with study.lock():
         await study.load(fresh)
-        runner = _Runner(study, detach, deadline)
+        runner = _Runner(study, fresh, detach, deadline)
         await runner.publish_ended()
+        study.stopped = runner.why_unfinished()
         while trials := await study.next_trials():
             await runner.run(trials)
+            study.stopped = runner.why_unfinished()
         await asyncio.to_thread(study.conclude)
 
 
@@ -152,11 +72,12 @@ class _Brief(Progress):
 
 
 class _Runner:
-    def __init__(self, study: Study, detach: bool, deadline: float | None) -> None:
-        self._study, self._detach, self._deadline, self._progress = study, detach, deadline, study.context.progress
+    def __init__(self, study: Study, fresh: bool, detach: bool, deadline: float | None) -> None:
+        self._study, self._fresh, self._detach, self._deadline = study, fresh, detach, deadline
+        self._progress = study.context.progress
         brief = _Brief(self._progress, side_by_side=study.parallel)
         self._context = study.context if study.shows_logs else study.context.reporting_to(brief)
-        self._placement = Placement(study.context, waits_for_gpus=study.parallel and not detach)
+        self._placement = Placement(study.context, study.parallel, detach)
         self._waiting: list[Trial] = []
         self._followers: set[asyncio.Task[None]] = set()
 
@@ -189,11 +110,12 @@ class _Runner:
             for follower in self._followers:
                 follower.cancel()
             await asyncio.gather(*self._followers, return_exceptions=True)
-        lost_hosts = self._placement.unusable
-        if lost_hosts and (
-            self._waiting or any(run.host in lost_hosts for run in study.runs.values() if not run.ended)
-        ):
-            study.stopped = list(lost_hosts.values())[-1]
+
+    def why_unfinished(self) -> HostError | None:
+        """Return the error that keeps a trial from starting, or a run from reaching its note."""
+        unusable = self._placement.unusable
+        stuck = self._waiting or any(run.host in unusable and not run.is_published for run in self._study.runs.values())
+        return list(unusable.values())[-1] if unusable and stuck else None
 
     async def _resume(self, trials: list[Trial]) -> None:
         runs = self._study.runs
@@ -224,8 +146,8 @@ class _Runner:
                 for host in self._placement.candidates(trial):
                     if self._placement.has_room(host, trial) or (may_queue and not self._placement.running):
                         await self._start(trial, host)
-                    if trial not in self._waiting:
-                        break
+                        if trial not in self._waiting:
+                            break
 
     async def _start(self, trial: Trial, host: str) -> None:
         """Start a trial. It stays in `_waiting` only if the host failed before the run was stored."""
@@ -263,9 +185,13 @@ class _Runner:
             await following
 
     async def _follow(self, trial: Trial, handle: RunHandle, resumed: bool) -> None:
-        study, may_rerun, moved = self._study, resumed and self._study.tolerant, False
+        study, may_rerun = self._study, resumed and self._study.tolerant
+        moved = had_ended = False
         with self._tolerating(trial.key, handle.run.host):
             try:
+                if may_rerun and self._fresh:  # --fresh keeps only a run that is really still running.
+                    await handle.refresh()
+                    had_ended = handle.run.ended
                 await self._advance(handle, resumed)
             except HostError as error:
                 if not (moved := may_rerun and error.kind == "moved"):
@@ -273,7 +199,8 @@ class _Runner:
         run = study.runs[trial.key] = handle.run
         if run.ended or moved or not self._detach:
             del self._placement.running[trial.key]
-        if moved or (may_rerun and run.state is State.LOST):  # It went with an earlier rental, or with a reboot.
+        # A moved or lost run went with an earlier rental, or with a reboot.
+        if had_ended or moved or (may_rerun and run.state is State.LOST):
             del study.runs[trial.key]
             self._waiting.append(trial)
         elif run.ended and study.parallel:

@@ -21,9 +21,13 @@ def test_only_what_can_change_a_result_makes_two_specs_differ():
 
 
 def test_a_spec_is_written_as_it_would_be_typed():
-    spec = RunSpec(parameters={"ops": [1, 2]}, torchrun=True, timeout_s=90, seed=0, data=["a", "b"], arguments=["-x"])
+    spec = RunSpec(
+        parameters={"ops": [1, 2]}, torchrun=True, timeout_s=1234567, seed=0, data=["a", "b"], arguments=["-x"]
+    )
 
-    assert " ".join(spec.command_line()) == "--data a --data b --set ops=[1,2] --torchrun --seed 0 --timeout 90 -- -x"
+    assert (
+        " ".join(spec.command_line()) == "--data a --data b --set ops=[1,2] --torchrun --seed 0 --timeout 1234567 -- -x"
+    )
 
 
 @pytest.mark.parametrize("topic", sorted(CHECKOUT.glob("agent/core/messages/*.toml")), ids=lambda path: path.stem)

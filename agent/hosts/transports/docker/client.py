@@ -11,7 +11,7 @@ from docker.errors import APIError, DockerException
 from docker.tls import TLSConfig
 
 from agent.core.engine import Engine, find_engine
-from agent.core.errors import HostError, LabError, UsageError
+from agent.core.errors import ErrorKind, HostError, LabError, UsageError
 from agent.core.profile import Profile
 from agent.hosts.transports.docker.ssh_adapter import LOGIN_TIMEOUT_S, SshAdapter
 
@@ -76,7 +76,8 @@ def _explain(host: str, engine: Engine, error: Exception, ssh: SshAdapter | None
     if ssh:
         said = ssh.stderr_tail() or f"ssh: {said}"
         hint = "Check that ssh logs in there with no prompt, and that `docker ps` works in that account."
-        kind = "offline" if re.search(_UNREACHABLE, said) and not isinstance(cause, FileNotFoundError) else "docker"
+        is_offline = re.search(_UNREACHABLE, said) and not isinstance(cause, FileNotFoundError)
+        kind: ErrorKind = "offline" if is_offline else "docker"
         return HostError(kind, f"{host}: the Docker engine at {engine} cannot be reached: {said}", hint)
     if isinstance(cause, PermissionError) and engine.address.startswith("unix://"):
         message = f"{host}: this user has no permission on the Docker engine's socket, {engine}."

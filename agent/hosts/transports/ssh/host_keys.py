@@ -14,7 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from agent.core.errors import HostError
+from agent.core.errors import ErrorKind, HostError
 from agent.core.files import locked, write_atomically
 from agent.core.workspace import Workspace
 from agent.hosts.transports.ssh.config import Hop
@@ -91,7 +91,7 @@ class HostKeys:
     def key_error(self, shown: str | None, changed: bool = False) -> HostError:
         """Explain why a key was rejected. `shown` is its fingerprint."""
         profile, changed = self._profile, changed or bool(self.known)
-        kind = "host_key_changed" if changed else "host_key_unknown"
+        kind: ErrorKind = "host_key_changed" if changed else "host_key_unknown"
         what = "the host key has changed" if changed else "its host key is not known, or its certificate is not valid"
         message = f"{title(profile)}: {what}." + (f" It now shows {shown}." if shown else "")
         if not self.is_strict:

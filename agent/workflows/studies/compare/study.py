@@ -28,8 +28,9 @@ from agent.runs.prepare import Prepared, prepare
 from agent.workflows.studies.compare.record import RECORD, Comparison, Side, Terms
 from agent.workflows.studies.compare.statistics import FIRST_LOOK, LAST_LOOK, is_settled, unmatched
 from agent.workflows.studies.compare.summary import fill
+from agent.workflows.studies.inputs import edited_files
 from agent.workflows.studies.runner import run_study
-from agent.workflows.studies.study import RESUME_HINT, Study, Trial, edited_files
+from agent.workflows.studies.study import RESUME_HINT, Study, Trial
 from gpuexp.signature import as_typed
 
 # A stored comparison is found by a hash of these fields of its runs, so the set can never change.
@@ -254,7 +255,7 @@ class _CompareStudy(Study):
     def _edited(self, record: Comparison) -> list[str]:
         names, store = set(), self.context.store
         for stored, side in zip(record.sides, self._sides, strict=True):
-            with suppress(IndexError, FileNotFoundError):
+            with suppress(IndexError, FileNotFoundError, UsageError):
                 names |= set(edited_files(store.load(stored.runs[0]), side.script, side.files, store))
         return sorted(names)
 

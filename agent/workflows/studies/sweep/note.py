@@ -17,7 +17,7 @@ from agent.notes.memory import History
 from agent.notes.notebook import OWN_SECTION, Notebook
 from agent.notes.plots import MAX_LINES, Points, draw_lines, is_number
 from agent.results.records import Cell, Plot
-from agent.workflows.studies import study
+from agent.workflows.studies import inputs
 from agent.workflows.studies.sweep import results
 from agent.workflows.studies.sweep.grid import Point
 from agent.workflows.studies.sweep.results import Done, Record, Scaling, Sweep, already_running
@@ -30,7 +30,7 @@ MAX_COLUMNS, MAX_PLOTS = 5, 3
 def write_note(workspace: Workspace, record: Record) -> None:
     sweep = Sweep.of(record, RunStore(workspace))
     if not record.settled:  # Points that were queued before an edit may have been downloaded only now.
-        for label in study.superseded(sweep.runs, RunStore(workspace)):
+        for label in inputs.superseded(sweep.runs, RunStore(workspace)):
             del sweep.runs[label], record.runs[label]
     with locked(workspace.notebook):
         note = _path(workspace, record)

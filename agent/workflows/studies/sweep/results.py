@@ -158,6 +158,8 @@ def confirm_command(ranking: list[Ranked], by: Objective, typed: dict[str, Any])
         "data": [data.origin for data in run.data],
         "root": None if run.source.command and run.source.root == "." else run.source.root,
     }
+    if run.seed:
+        shared["seed"] = run.seed
     return shlex.join(words + RunSpec.model_validate(typed | shared).command_line())
 
 

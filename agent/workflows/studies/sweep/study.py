@@ -19,8 +19,9 @@ from agent.core.spec import RunSpec
 from agent.core.store import read_stored
 from agent.runs.context import Context
 from agent.runs.prepare import Prepared, Program, find_script, slurm_request
+from agent.workflows.studies.inputs import Edits, superseded
 from agent.workflows.studies.runner import cancel_study, run_study
-from agent.workflows.studies.study import FOLDER_OPTIONS, Checklist, Edits, StudyStopped, Trial, folder_key, superseded
+from agent.workflows.studies.study import FOLDER_OPTIONS, Checklist, StudyStopped, Trial, folder_key
 from agent.workflows.studies.sweep import results
 from agent.workflows.studies.sweep.grid import Grid, values_of
 from agent.workflows.studies.sweep.note import write_note
@@ -113,7 +114,8 @@ class _SweepStudy(Checklist):
         return self._record.runs
 
     async def edited_meanwhile(self) -> Edits:
-        return await asyncio.to_thread(superseded, self.runs, self.context.store)
+        among_points = await asyncio.to_thread(superseded, self.runs, self.context.store)
+        return among_points | await super().edited_meanwhile()
 
     async def prepare(self, context: Context, trial: Trial, host: str) -> Prepared:
         prepared = await super().prepare(context, trial, host)
