@@ -26,7 +26,7 @@ from gpuexp.units import quantity
 
 T = TypeVar("T")
 # The host refused before any supervisor existed, so the run is known not to have started.
-_REFUSALS = ("disk_full", "read_only", "supervisor", "rejected")
+_REFUSALS = ("disk_full", "read_only", "locks", "supervisor", "rejected")
 
 
 def _about_idling(profile: Profile) -> str | None:

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from .locks import try_lock
+from .locks import lock, try_lock
 
 STREAMS = ("log.txt", "records.jsonl")
 OWN = ".run"  # Holds our files, apart from what a script writes as ../NAME.
@@ -27,6 +27,7 @@ BEAT_S = 5  # How often a supervisor dates the `alive` file, which tells when a 
 MAX_LISTED = 100  # Of the outputs that stay on the host.
 UNSURE = "maybe-another-runs"  # The folder of collected files that an overlapping run may have written.
 NOT_A_FILE = "a link or special file"  # Why an output stays on the host, when nothing is lost by that.
+SIGNALS = "signals"  # Where a job's batch shell notes the signals that it gets.
 STARTING = "starting"
 ENDED = ("succeeded", "failed", "cancelled", "timed_out", "lost")
 
@@ -88,7 +89,7 @@ class RunFolder:
     def keep_alive(self) -> int:
         """A descriptor that marks the run as alive for as long as any process has it open."""
         fd = os.open(self.path / "alive", os.O_RDWR | os.O_CREAT, 0o600)
-        fcntl.flock(fd, fcntl.LOCK_SH)
+        lock(fd, fcntl.LOCK_SH)
         return fd
 
     def claim(self) -> int | None:
@@ -97,7 +98,7 @@ class RunFolder:
             fd = os.open(self.path / "claim", os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
         except FileExistsError:
             return None
-        fcntl.flock(fd, fcntl.LOCK_SH)
+        lock(fd, fcntl.LOCK_SH)
         return fd
 
     def claim_for_job(self, job_id: str) -> bool:

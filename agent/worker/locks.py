@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import fcntl
 import os
 from collections.abc import Iterator, Sequence
@@ -14,9 +15,20 @@ GPU_LOCKS = "/tmp/gpu-experiment-locks"
 _TICKET = "ticket-"
 
 
+def lock(fd: int, mode: int) -> None:
+    """On NFS, an exclusive lock needs a descriptor that is open for writing, and a shared one for reading."""
+    try:
+        fcntl.flock(fd, mode)
+    except OSError as error:
+        if error.errno in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
+            message = f"The workdir's file system cannot lock files: {error.strerror}."
+            raise Refusal("locks", message, "Set `workdir` in the profile to a folder on a local disk.") from error
+        raise
+
+
 def try_lock(fd: int, mode: int = fcntl.LOCK_EX) -> bool:
     try:
-        fcntl.flock(fd, mode | fcntl.LOCK_NB)
+        lock(fd, mode | fcntl.LOCK_NB)
     except BlockingIOError:
         return False
     return True
@@ -39,21 +51,23 @@ class Locks:
 
     def _open(self, name: str, create: bool) -> int:
         """Anyone may write in the folder, so no link is followed and no FIFO waited for."""
-        flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
+        flags = os.O_NOFOLLOW | os.O_NONBLOCK
         if create:
             with contextlib.suppress(FileExistsError):
                 os.mkdir(self.path)
                 os.chmod(self.path, 0o1777)
         folder = None
         try:
-            folder = os.open(self.path, flags | os.O_DIRECTORY)
+            folder = os.open(self.path, flags | os.O_RDONLY | os.O_DIRECTORY)
             if create:
                 # Linux refuses a plain O_CREAT on another user's file in a sticky folder.
                 with contextlib.suppress(FileExistsError):
                     fd = os.open(name, os.O_RDWR | os.O_CREAT | os.O_EXCL, dir_fd=folder)
                     os.fchmod(fd, 0o666)
                     return fd
-            return os.open(name, flags, dir_fd=folder)
+                with contextlib.suppress(PermissionError):  # Off NFS, another user's file can be locked all the same.
+                    return os.open(name, flags | os.O_RDWR, dir_fd=folder)
+            return os.open(name, flags | os.O_RDONLY, dir_fd=folder)
         except FileNotFoundError:
             raise
         except OSError as error:
@@ -92,7 +106,7 @@ class Locks:
         name = f"{_TICKET}{submitted_ns:020d}-{os.urandom(4).hex()}"
         # Renamed once locked, or another waiter could clear it away as dead.
         fd = self._open(f".{name}", create=True)
-        fcntl.flock(fd, fcntl.LOCK_EX)
+        lock(fd, fcntl.LOCK_EX)
         os.write(fd, "\n".join(wanted).encode())
         os.rename(os.path.join(self.path, f".{name}"), os.path.join(self.path, name))
         self._ticket = name, fd
@@ -119,5 +133,5 @@ class Locks:
                         os.unlink(os.path.join(self.path, name))
                     else:
                         wanted = ticket.read(2**16).decode(errors="replace").split("\n")
-                        left = [lock for lock in left if lock not in wanted]
+                        left = [one for one in left if one not in wanted]
         return left
