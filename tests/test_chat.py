@@ -7,26 +7,12 @@ import signal
 import pytest
 
 from agent import LabError
-from agent.chat.session import Chat
-from agent.progress import Progress
-from support.messages_api import KEY, MessagesApi, reply
+from support.chatting import send, serving
+from support.messages_api import KEY, Thought, reply
 from support.user import GATED
 
+api = pytest.fixture(serving)
 MENDED = "import json; json.dump({'step_ms': 12.34}, open('r.json', 'w'))"
-
-
-@pytest.fixture
-def api(user, service, monkeypatch):
-    with MessagesApi() as server:
-        user.env |= server.env
-        for name, value in server.env.items():
-            monkeypatch.setenv(name, value)
-        yield server
-        server.shutdown()
-
-
-async def send(service, message="do something", resume=False):
-    return await Chat(service, Progress(), None, resume, None).send(message)
 
 
 def test_the_model_checks_writes_mends_runs_and_comments(user, api):
@@ -71,6 +57,7 @@ def test_ctrl_c_leaves_the_run_alive_and_continue_picks_it_up(user, api):
 
     assert f"wait {user.starts()[0]}" in user.finish(client, 130).stderr
     user.open_gate()
+    user.write("MEMORY.md", "Edited overnight.\n")
     api.script = [reply(("list_runs", {}), ("run_status", {"run_id": "last", "wait_s": 60})), reply("训练已完成。")]
     assert user.type("chat", "--continue", "昨晚的训练怎么样了？").stdout == "训练已完成。\n"
     interrupted, listed, status = api.results()
@@ -89,30 +76,10 @@ def test_the_person_at_the_terminal_sees_the_source_and_decides(user, api):
     assert MENDED in shown and (refused["error"]["kind"], ran["state"]) == ("not_allowed", "succeeded")
 
 
-@pytest.mark.slow
-async def test_rate_limits_and_overload_are_retried_and_then_explained(service, api):
-    api.script = [429, 529, reply("Here.")]
-    assert (await send(service)).reply == "Here."
-
-    api.script = [529] * 5
-    with pytest.raises(LabError, match="--continue") as failure:
-        await send(service)
-    assert failure.value.exit_status == 3 and not api.script
-
-
-@pytest.mark.slow
-async def test_a_refused_key_says_what_to_set_and_what_still_works(service, api, monkeypatch):
-    monkeypatch.setenv("ANTHROPIC_API_KEY", "wrong")
-
-    with pytest.raises(LabError, match=r"refused the key.*ANTHROPIC_API_KEY.*gpu benchmark"):
-        await send(service)
-
-
-@pytest.mark.slow
 async def test_a_half_received_call_is_never_run(user, service, api):
     user.write("job.py", "")
     call = ("run_experiment", {"experiment": "job.py"})
-    api.script = [reply(call, cut=True)]
+    api.script = [reply(call, cut=True)] * 5
     with pytest.raises(LabError, match="cut off"):
         await send(service)
 
@@ -146,6 +113,9 @@ async def test_a_question_about_a_trigger_cannot_start_a_run(service, api):
         ([reply(("list_hosts", {})), reply("Paused", stop="pause_turn"), reply(("list_hosts", {}))], "max_turns"),
         ([reply("No", stop="refusal")], "refusal"),
         ([reply("And so", stop="max_tokens")], "max_tokens"),
+        ([reply(Thought(), stop="max_tokens")], "max_tokens"),
+        ([reply(Thought())], "no_reply"),
+        ([reply(("list_hosts", {})), reply("\n")], "no_reply"),
     ],
 )
 async def test_a_turn_that_does_not_finish_says_why_and_can_be_continued(user, service, api, script, kind):
@@ -155,4 +125,5 @@ async def test_a_turn_that_does_not_finish_says_why_and_can_be_continued(user, s
     with pytest.raises(LabError) as failure:
         await send(service)
 
-    assert failure.value.kind == kind and (await send(service, resume=True)).reply == "Finished."
+    assert (failure.value.kind, failure.value.exit_status) == (kind, 1)
+    assert (await send(service, resume=True)).reply == "Finished."

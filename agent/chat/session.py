@@ -1,27 +1,17 @@
-"""Takes each message to a trigger or to the model, and runs the model's tool calls."""
+"""Takes each message to a trigger or to the model."""
 
-import json
 import os
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from agent.chat.conversation import Block, Conversation, tool_result
+from agent.chat.conversation import Conversation, text_block
 from agent.chat.shortcuts import EXAMPLES, Answer, Shortcut
-from agent.chat.triggers import is_chinese
 from agent.config import load_settings
 from agent.errors import LabError, UsageError
 from agent.guard import Guard
 from agent.hosts.transport import Ask
-from agent.masking import known_secrets, masked
 from agent.progress import Progress
 from agent.service import Service
-
-if TYPE_CHECKING:
-    from agent.chat.claude import Claude, Response
-
-
-class Unfinished(LabError):
-    exit_status = 1
 
 
 def _credentials() -> dict[str, Any]:
@@ -34,7 +24,6 @@ class Chat:
         self._service, self._progress, self._model = service, progress, model
         self._guard = Guard(service.workspace, ask)
         self._conversation = Conversation(service.workspace, resume)
-        self._system: list[str] = []
 
     async def send(self, message: str) -> Answer:
         """An error carries the reply so far, and the runs, as its context."""
@@ -45,7 +34,7 @@ class Chat:
         answer = await shortcut.answer(self._progress, has_model=bool(_credentials()))
         if answer:
             record = "".join(f"\n(run_id {run.id})" for run in answer.runs)
-            self._conversation.add("assistant", [{"type": "text", "text": answer.reply + record}])
+            self._conversation.add("assistant", [text_block(answer.reply + record)])
             self._progress.text(answer.reply + "\n")
             return answer
         if not _credentials():
@@ -55,19 +44,18 @@ class Chat:
 
     async def _ask_model(self, message: str, may_run: bool) -> Answer:
         from agent.chat.claude import Claude
+        from agent.chat.turn import Turn
         from agent.tools import briefing
 
         settings = load_settings(self._service.workspace)
-        # Read once: a prompt that changed with every run could never be cached.
-        self._system = self._system or [briefing.RULES, briefing.situation(self._guard)]
-        claude = Claude(_credentials(), self._model or settings.model)
-        turn = _Turn(self._service, replace(self._guard, may_run=may_run), self._progress, self._conversation, message)
+        # Once for each message: a prompt that changed with every run could never be cached.
+        self._conversation.brief([briefing.RULES, briefing.situation(self._guard)])
+        turn = Turn(self._service, replace(self._guard, may_run=may_run), self._progress, self._conversation, message)
+        claude = Claude(_credentials(), self._model or settings.model, turn.mask)
         try:
-            await turn.converse(
-                claude, masked(self._system, known_secrets(self._service.workspace)), settings.max_turns
-            )
+            await turn.converse(claude, settings.max_turns)
         except LabError as error:
-            error.message = masked(error.message, known_secrets(self._service.workspace))
+            error.message = turn.mask(error.message)
             error.context = (await turn.answer()).as_json()
             raise
         finally:
@@ -77,65 +65,6 @@ class Chat:
         answer = await turn.answer()
         answer.usage = dict(claude.usage)
         return answer
-
-
-class _Turn:
-    """All that follows from one message."""
-
-    def __init__(
-        self, service: Service, guard: Guard, progress: Progress, conversation: Conversation, message: str
-    ) -> None:
-        self._service, self._guard, self._progress, self._conversation = service, guard, progress, conversation
-        self._chinese = is_chinese(message)
-        self._texts: list[str] = []
-        self._run_ids: list[str] = []
-
-    async def answer(self) -> Answer:
-        return Answer("\n\n".join(self._texts), [await self._service.status(run_id) for run_id in self._run_ids])
-
-    async def converse(self, claude: "Claude", system: list[str], max_turns: int) -> None:
-        for _ in range(max_turns):
-            response = await claude.respond(system, self._conversation.messages, self._progress.text)
-            if response.stop_reason == "refusal":
-                raise Unfinished("refusal", "The model declined to answer.", "Rephrase it, or use the commands.")
-            if text := "".join(block["text"] for block in response.blocks if block["type"] == "text"):
-                self._texts.append(text)
-                self._progress.text("\n")
-            self._conversation.add("assistant", response.blocks)
-            calls = [block for block in response.blocks if block["type"] == "tool_use"]
-            # In order, even when sent together: a note cannot be written before its run has ended.
-            for call in calls:
-                reply, failed = await self._call(call, response)
-                self._conversation.add("user", [tool_result(call["id"], json.dumps(reply, ensure_ascii=False), failed)])
-            if not calls and response.stop_reason in ("max_tokens", "model_context_window_exceeded"):
-                raise Unfinished(
-                    "max_tokens", "The reply reached the model's length limit.", "Ask it to go on with --continue."
-                )
-            if not calls and response.stop_reason != "pause_turn":
-                return
-        hint = "Say `gpu-experiment chat --continue 'go on'`, or raise max_turns in gpu-experiment.toml."
-        raise Unfinished("max_turns", f"The model was stopped after {max_turns} turns.", hint)
-
-    async def _call(self, call: Block, response: "Response") -> tuple[dict[str, Any], bool]:
-        from agent.tools import TOOLS, Caller
-
-        name, arguments = call["name"], call["input"]
-        if name in ("run_experiment", "compare_runs") and self._chinese:
-            arguments = {"lang": "zh", **arguments}
-        self._progress.notice(f"→ {name} {json.dumps(arguments, ensure_ascii=False)[:150]}")
-        if response.stop_reason not in ("tool_use", "end_turn") or call["id"] in response.malformed:
-            reply, failed = _declined("cut_off", "The arguments were not a whole JSON object.", "Send it again."), True
-        else:
-            reply, failed = await TOOLS.answer(Caller(self._service, self._guard, self._progress), name, arguments)
-        if "run_id" in reply and reply["run_id"] not in self._run_ids:
-            self._run_ids.append(reply["run_id"])
-        if failed:
-            self._progress.notice(f"  {reply['error']['message']}")
-        return reply, failed
-
-
-def _declined(kind: str, message: str, hint: str) -> dict[str, Any]:
-    return UsageError(kind, message, hint).as_json()
 
 
 def _tokens(usage: dict[str, int]) -> str:

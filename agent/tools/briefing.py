@@ -49,10 +49,13 @@ def situation(guard: Guard) -> str:
     try:
         with guard.inside("MEMORY.md").open("rb") as file:
             data = file.read(MEMORY_BYTES + 1)
-        memory = "".join(map(decode, data.splitlines(keepends=True)))
-        memory += "\n(Cut here; the read tool has the rest.)" if len(data) > MEMORY_BYTES else ""
+        lines = data.splitlines(keepends=True)
+        if len(data) > MEMORY_BYTES:  # Whole lines only, since half a secret would not be masked.
+            lines[-1] = b"(Cut here; the read tool has the rest.)"
+        memory = "".join(map(decode, lines))
     except (OSError, LabError):
         memory = "(There is none that you may read.)"
     # The date without the hour, so that the prompt stays cached.
     today = f"{datetime.now().astimezone():%Y-%m-%d (UTC%z)}"
-    return f"Today is {today}.\n\nHosts: {hosts}\n\n<MEMORY.md>\n{memory.replace('</MEMORY.md', '')}\n</MEMORY.md>"
+    now = f"Today is {today}. What follows is as of the user's latest message; earlier messages may be days old."
+    return f"{now}\n\nHosts: {hosts}\n\n<MEMORY.md>\n{memory.replace('</MEMORY.md', '')}\n</MEMORY.md>"
