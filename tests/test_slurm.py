@@ -4,6 +4,8 @@ import json
 import re
 import shutil
 import subprocess
+import time
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -12,12 +14,12 @@ from hypothesis import strategies as st
 
 from agent import LabError
 from agent.hosts.replies import Cluster
-from agent.hosts.slurm import Slurm, resolve
+from agent.hosts.slurm import Slurm, job, resolve
 from agent.worker import jobs
 from agent.worker import slurm as tools
 from agent.worker.folder import RunFolder
 from support import CHECKOUT, eventually, need
-from support.servers import CACHE, base_rootfs, running_cluster
+from support.servers import CACHE, base_rootfs, running_cluster, wrap
 from support.user import GATED
 
 GLOO = '''
@@ -42,22 +44,44 @@ ONE_FAILS = """
         raise ValueError("bad shard")
     time.sleep(600)
 """
+COUNTS_SIGNALS = (
+    """
+    import signal, sys
+    def note(number, _):
+        with open(sys.argv[1] + ".caught.starts", "a") as file:
+            file.write(signal.Signals(number).name + "\\n")
+    for number in (signal.SIGUSR1, signal.SIGHUP):
+        signal.signal(number, note)"""
+    + GATED
+    + "    time.sleep(0.7)  # For a second one.\n"
+)
+TIMES_ITSELF = """
+    import json, os, sys, time
+    began = last = time.monotonic()
+    print("up", file=open(sys.argv[1] + ".starts", "w"), flush=True)
+    while not os.path.exists(sys.argv[1]):
+        time.sleep(0.02)
+        before, last = last, time.monotonic()
+        if last - before > 5:
+            pause_s = last - before
+            time.sleep(0.5)
+            print("up", file=open(sys.argv[1] + ".resumed.starts", "w"), flush=True)
+    json.dump({"total_s": time.monotonic() - began, "pause_s": pause_s}, open("results.json", "w"))
+"""
+LIGHTNING = """
+    import sys, torch
+    from lightning_fabric import Fabric
+
+    fabric = Fabric(accelerator="cpu", devices=2, num_nodes=int(sys.argv[1]), strategy="ddp")
+    fabric.launch()
+    fabric.print("ranks", fabric.all_gather(torch.tensor(fabric.global_rank)).int().tolist())
+"""
 
 
 @pytest.fixture(autouse=True)
 def on_the_cluster(user):
     user.write("gpu-experiment.toml", 'host = "cluster"')
     user.write("job.py", "import os; print(os.getenv('CUDA_HOME'), os.getenv('FROM_SETUP'), os.getenv('FROM_ENV'))")
-
-
-def wrap(user, **scripts):
-    """Put bash in front of Slurm's own commands, which it can call as $real."""
-    (user.shared / "bin").mkdir(exist_ok=True)
-    for name, script in scripts.items():
-        path = user.shared / "bin" / name
-        path.write_text(f"#!/bin/bash\nreal=/usr/bin/{name}\necho {name} >> {user.shared}/calls\n{script}\n")
-        path.chmod(0o755)
-    user.profile("cluster", env={"PATH": f"{user.shared}/bin:/usr/bin:/bin"})
 
 
 def calls(user, name):
@@ -96,6 +120,10 @@ def test_a_request_that_cannot_be_met_is_refused(user, cluster):
     user.profile("cluster", device="cuda")
     assert "shows no GPU" in user.json("run", "job.py", status=1)["reason"]
 
+    user.profile("cluster", slurm={"gpus": 0})
+    assert "would make this a CPU run" in user.error("run", "job.py")["message"]
+    assert user.json("run", "job.py", "--gpus", "0")["device"]["kind"] == "cpu"
+
 
 @pytest.mark.parametrize(
     ("request_", "expected"),
@@ -120,6 +148,26 @@ def test_types_are_matched_as_people_say_them(request_, expected):
         assert resolve(Slurm(**request_), site, "site").gpu_type == expected
     except LabError as error:
         assert expected in str(error)
+
+
+@pytest.mark.parametrize(
+    ("site_has_gres", "request_", "expected"),
+    [
+        (False, {}, "#SBATCH --exclusive"),
+        (True, {"gres": False}, "#SBATCH --exclusive"),
+        (True, {}, "set gres = false"),
+        (False, {"gpu_type": "a100"}, "choose GPUs by `partition`"),
+    ],
+)
+def test_a_partition_with_no_gres_gets_whole_nodes_or_the_way_to_them(site_has_gres, request_, expected):
+    site = Cluster(gpu_types=[], partitions=["gpu"], gres=site_has_gres)
+
+    try:
+        said = job(resolve(Slurm(**request_), site, "site"), "run", "/work", "", "python", [], None)["script"]
+    except LabError as error:
+        said = error.hint
+
+    assert expected in said and "--gres=" not in said
 
 
 def test_a_real_sites_sinfo_is_counted_by_node(corpus):
@@ -246,6 +294,132 @@ def test_a_stopped_job_that_slurm_has_forgotten_is_judged_by_its_last_attempts_o
     (folder.path / "slurm.log").write_text(f"DUE TO TIME LIMIT\ngpu-experiment: attempt\n{said}\n")
 
     assert jobs.status(folder)["state"] == state
+
+
+@pytest.mark.parametrize(
+    ("accounted", "state", "reason"),
+    [("", "lost", "no longer knows why"), ("CANCELLED by 1", "cancelled", "in Slurm"), ("FAILED", "failed", "workdir")],
+)
+def test_a_job_that_left_no_output_is_cancelled_only_if_slurm_says_so(tmp_path, monkeypatch, accounted, state, reason):
+    monkeypatch.setattr(tools, "output", lambda program, *_: accounted * (program == "sacct"))
+    folder = RunFolder.of(str(tmp_path), "run")
+    folder.path.mkdir(parents=True)
+    folder.write("job.json", {"id": "7", "at": 0})
+
+    status = jobs.status(folder)
+
+    assert status["state"] == state and reason in status["reason"]
+
+
+def test_the_batch_shells_signal_reaches_the_script_once_and_setup_stays_private(user, cluster):
+    user.profile("cluster", setup="set -eu; umask 022; export TOKEN=abc")
+    run_id = user.start_gated(script=COUNTS_SIGNALS)
+    user.await_start()
+
+    cluster.run("scancel", "--batch", "--signal=USR1", "-n", run_id)
+    user.await_start("gate.caught")
+    user.open_gate()
+
+    assert user.json("wait", run_id)["state"] == "succeeded" and user.starts("gate.caught") == ["SIGUSR1"]
+    holders = [
+        path for path in (user.shared / "work").rglob("*") if path.is_file() and b"TOKEN=abc" in path.read_bytes()
+    ]
+    assert {path.name: path.stat().st_mode & 0o777 for path in holders} == {"job.sh": 0o600, "spec.json": 0o600}
+
+
+@pytest.mark.slow
+def test_the_signal_that_extra_asks_for_reaches_each_rank_on_each_node_once(user, cluster):
+    user.profile("cluster", slurm={"gpu_type": "h100", "time": "5", "extra": ["--signal=B:HUP@60"]})
+    run_id = user.start_gated("--nodes", "2", "--gpus", "2", "--cpus", "2", "--torchrun", script=COUNTS_SIGNALS)
+    eventually(lambda: len(user.starts()) == 4)
+
+    cluster.run("scancel", "--batch", "--signal=HUP", "-n", run_id)
+    eventually(lambda: len(user.starts("gate.caught")) >= 4)
+    user.open_gate()
+
+    assert user.json("wait", run_id)["state"] == "succeeded" and user.starts("gate.caught") == ["SIGHUP"] * 4
+
+
+@pytest.mark.slow
+def test_a_suspended_job_is_shown_as_waiting_and_its_pause_is_not_timed(user, cluster):
+    run_id = user.start_gated("--timeout", "9", "--stall", "0.15", script=TIMES_ITSELF)
+    user.await_start()
+    job_id = user.json("status", run_id)["job_id"]
+
+    cluster.as_root("scontrol", "suspend", job_id)
+    resume_at = time.monotonic() + 12
+    paused = eventually(lambda: (run := user.json("status", run_id))["state"] == "queued" and run)
+    time.sleep(max(resume_at - time.monotonic(), 0))
+    cluster.as_root("scontrol", "resume", job_id)
+    user.await_start("gate.resumed")
+    user.open_gate()
+
+    run = user.json("wait", run_id)
+    found = {finding["key"]: finding["value"] for finding in run["findings"]}
+    assert "is suspended" in paused["reason"] and found["pause_s"] > 9
+    assert found["wall_time"] == pytest.approx(found["total_s"] - found["pause_s"], abs=1)
+    assert "Slurm suspended the job" in run["warnings"][0]["text"] and "timings disturbed" in user.read("MEMORY.md")
+
+
+@pytest.mark.slow
+def test_a_suspended_job_can_be_cancelled(user, cluster):
+    run_id = user.start_gated()
+    user.await_start()
+    cluster.as_root("scontrol", "suspend", user.json("status", run_id)["job_id"])
+
+    assert user.json("cancel", run_id)["state"] == "cancelled"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("options", "nodes"), [([], 1), (["--torchrun"], 1), (["--torchrun", "--nodes", "2"], 2)], ids=str
+)
+def test_a_lightning_script_uses_every_gpu(user, cluster, options, nodes):
+    need(find_spec("lightning_fabric"), "lightning-fabric")
+    user.write("lit.py", LIGHTNING)
+    user.profile("cluster", env={"GLOO_SOCKET_IFNAME": "lo"})
+
+    run = user.json("run", "lit.py", "--gpus", "2", "--cpus", "2", *options, "--", nodes)
+
+    assert f"ranks {list(range(2 * nodes))}" in user.read(f"{run['dir']}/log.txt")
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        pytest.param("--gpus 1", ["0 0 1 1 1 127.0.0.1"], marks=pytest.mark.slow),
+        ("--gpus 2", ["- - - - 2 -"]),
+        pytest.param(
+            "--gpus 2 --nodes 2 --torchrun",
+            [f"{rank} {rank % 2} 4 2 2(x2) node2" for rank in range(4)],
+            marks=pytest.mark.slow,
+        ),
+    ],
+)
+def test_slurms_task_variables_describe_the_script_or_are_absent(user, cluster, options, expected):
+    names = "SLURM_PROCID SLURM_LOCALID SLURM_NTASKS SLURM_NTASKS_PER_NODE SLURM_TASKS_PER_NODE MASTER_ADDR"
+    words = " ".join(f"${{{name}:--}}" for name in names.split())
+    user.write("job.sh", f'echo "{words} $SLURM_JOB_ID" >> {user.shared}/seen')
+
+    run = user.json("run", "job.sh", "--cpus", "2", *options.split())
+
+    assert sorted((user.shared / "seen").read_text().splitlines()) == [f"{line} {run['job_id']}" for line in expected]
+
+
+@pytest.mark.slow
+def test_jobs_that_the_last_release_started_are_followed_and_cancelled(user, cluster, tmp_path):
+    archive = subprocess.run(["git", "-C", CHECKOUT, "archive", "22abbdf"], capture_output=True)
+    need(archive.returncode == 0, "the project's git history")
+    (old := tmp_path / "old").mkdir()
+    subprocess.run(["tar", "-xC", old], input=archive.stdout, check=True)
+    user.env["PYTHONPATH"] = f"{old}:{old}/experiments"
+    kept, stopped = (user.start_gated("--cpus", "2", gate=gate) for gate in ("gate", "never"))
+    del user.env["PYTHONPATH"]
+    assert (user.shared / "work/runs" / kept / "job.json").exists()
+    eventually(lambda: user.json("status", kept)["state"] == "running")
+    user.open_gate()
+
+    assert [user.json("wait", kept)["state"], user.json("cancel", stopped)["state"]] == ["succeeded", "cancelled"]
 
 
 @pytest.mark.slow

@@ -198,7 +198,14 @@ def show_fetched(session: Session, fetched: dict[str, Any]) -> None:
 def show_check(report: dict[str, Any]) -> None:
     say(f"{report['host']}: {report['state']}", bold=True)
     if cluster := report["cluster"]:
-        table(("gpu type", "free", "total"), ((t["type"] or None, t["free"], t["total"]) for t in cluster["gpu_types"]))
+        if cluster["name"]:
+            say(f"Cluster: {cluster['name']}")
+        if types := cluster["gpu_types"]:
+            table(("gpu type", "free", "total"), ((t["type"] or None, t["free"], t["total"]) for t in types))
+        else:
+            say(
+                f"GPUs:    Slurm lists none{' in this partition' if cluster['gres'] else '; GPU runs take whole nodes'}"
+            )
         columns = ("id", "state", "nodes", "reason", "name")
         if cluster["jobs"]:
             table(columns, ([job[column] or None for column in columns] for job in cluster["jobs"]))

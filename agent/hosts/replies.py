@@ -19,6 +19,7 @@ from agent.errors import HostError
 DeviceKind = Literal["cuda", "mps", "cpu"]
 T = TypeVar("T")
 Many = Annotated[list[T], FailFast()]  # An error for each bad item would take far more memory than the items.
+ClusterName = Annotated[str, Field(pattern=r"^\w[\w.,-]*$", max_length=200)]  # Or several, with commas.
 MAX_CHARS, MAX_ITEMS, MAX_DEPTH = 4096, 2000, 16
 OVER_LOG_LIMIT = "over max_log_mib"  # Why the rest of a log, or of the records, stays on the host.
 LARGEST = 1e100  # Sums, products and plots of such numbers are still finite.
@@ -103,6 +104,8 @@ class Job(Reply):
 
 
 class Cluster(Reply):
+    name: ClusterName | None = None  # None for the login node's own.
+    gres: bool = True  # Whether any of its nodes has GPUs that Slurm knows of.
     gpu_types: Many[GpuType]
     partitions: Many[str]
     jobs: Many[Job] = []
@@ -203,6 +206,7 @@ class Status(Reply):
     gpus: Many[Gpu] = []
     machine: dict[str, str] = {}
     job_id: str | None = None
+    cluster: ClusterName | None = None
     attempt: int = 1
     failed_rank: int | None = None
     started_at: float | None = Field(default=None, ge=0, le=1e11)

@@ -39,9 +39,10 @@ _SHORT = {
 }
 # The run names the job, and its output is the run's log.
 _OURS = {"job-name", "output", "error", "chdir", "open-mode"}
-_REFUSED = {"array", "cluster", "clusters", "wait", "wrap", "test-only"}
+_REFUSED = {"array", "wait", "wrap", "test-only"}
 _LONG = {*_SHORT.values(), *_OURS, *_REFUSED, *(name for names in FAMILIES.values() for name in names)}
-_COMPLETE = {*_LONG, "ntasks-per-node", "wait-all-nodes", "time-min", "gres-flags", "mem-bind", "cluster-constraint"}
+_COMPLETE = {*_LONG, "ntasks-per-node", "wait-all-nodes", "time-min", "gres-flags", "mem-bind"}
+_COMPLETE |= {"cluster", "cluster-constraint"}
 
 
 def name_of(directive: str) -> str:
@@ -106,6 +107,8 @@ def as_request(directives: list[str]) -> dict[str, Any]:
 
     request: dict[str, Any] = dict.fromkeys(covered(directives) - {"nodes", "gpus"})
     request |= {"partition": values["partition"]} if "partition" in values else {}
+    if cluster := values.get("clusters") or values.get("cluster"):
+        request["cluster"] = cluster
     nodes = request["nodes"] = max(count(values.get("nodes", "")), 1)
     if "gpus" in covered(directives):
         gres = [item[4:] for item in values.get("gres", "").split(",") if item.partition(":")[0] == "gpu"]

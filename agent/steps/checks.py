@@ -21,7 +21,7 @@ from agent.worker.probe import syntax_error
 async def survey(channel: Channel, profile: Profile, request: Slurm | None = None) -> Survey:
     request = request or profile.slurm
     device = "cpu" if request and not request.gpus else profile.device
-    on_slurm = request and {"partition": request.partition}
+    on_slurm = request and request.model_dump(include={"partition", "cluster"})
     found = await channel.call("survey", workdir=profile.workdir, device=device, on_slurm=on_slurm)
     return Survey.parse(found, profile.name)
 
@@ -98,9 +98,8 @@ async def report(
     device = "cpu" if profile.slurm else found.device
     torch = Torch.parse(await channel.call("probe_torch", device=device, gpu=free), profile.name)
     if found.cluster:
-        found.cluster = Cluster.parse(
-            found.cluster.model_dump() | {"jobs": await channel.call("list_jobs")}, profile.name
-        )
+        jobs = await channel.call("list_jobs", cluster=found.cluster.name)
+        found.cluster = Cluster.parse(found.cluster.model_dump() | {"jobs": jobs}, profile.name)
     facts = blank_report(profile) | found.model_dump(exclude={"problem"}) | torch.model_dump(exclude={"problem"})
     facts |= {"reachable": True, **channel.facts}
     if torch.problem and not profile.slurm:  # A login node needs none.
@@ -133,9 +132,8 @@ async def report(
 
 def summary(found: Survey, host: str) -> str:
     if found.cluster:
-        return f"{host}: Slurm, " + ", ".join(
-            f"{t.type or 'GPUs'} {t.free}/{t.total} free" for t in found.cluster.gpu_types
-        )
+        free = ", ".join(f"{t.type or 'GPUs'} {t.free}/{t.total} free" for t in found.cluster.gpu_types)
+        return f"{host}: Slurm{f' on {found.cluster.name}' * bool(found.cluster.name)}, {free or 'no GPUs listed'}"
     gpus = Counter(f"{gpu.name or 'GPU'} {gpu.state}" for gpu in found.gpus)
     devices = ", ".join(what if count == 1 else f"{count} x {what}" for what, count in gpus.items())
     return f"{host}: {devices or f'{found.device.upper()} {found.state}'}, Python {found.python}"

@@ -15,7 +15,7 @@ from typing import Any
 from agent import placeholders
 from agent.catalog import Script
 from agent.config import load_settings
-from agent.errors import HostError
+from agent.errors import HostError, UsageError
 from agent.files import write_atomically
 from agent.hosts import slurm
 from agent.hosts.bootstrap import setup_of, worker_python
@@ -53,6 +53,10 @@ def new_run(
     size = options.size or ("quick" if found.device == "cpu" else "full")
     likely = min(found.gpus, key=lambda gpu: gpu.state != "free", default=None)
     device = device_of(found.device, likely, found.cpu)
+    if request and not request.gpus and options.gpus is None and profile.device == "cuda" and directives is None:
+        message = f'Host {profile.name} has device = "cuda", but gpus = 0 in [slurm] would make this a CPU run.'
+        hint = "Set gpus = 1, with gres = false if the site refuses --gres. For a CPU run, add --gpus 0."
+        raise UsageError("slurm", message, hint)
     if request and found.cluster:
         request = slurm.resolve(request, found.cluster, profile.name, directives)
         device.name = (request.gpu_type or "GPU") if device.kind == "cuda" else device.name

@@ -41,6 +41,7 @@ def note_progress(run: Run, status: Status) -> None:
     run.started_at = _moment(status.started_at) or run.started_at
     if run.slurm:
         run.job_id, run.attempt = status.job_id or run.job_id, max(status.attempt, run.attempt)
+        run.slurm |= {"cluster": status.cluster} if status.cluster else {}
     run.environment |= status.machine
     if status.gpus:
         run.device = device_of("cuda", status.gpus[0], "")

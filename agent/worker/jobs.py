@@ -32,6 +32,9 @@ ENDINGS = {
     "FAILED": ("failed", "the job failed outside the script"),
     "COMPLETED": ("lost", "the job ended and left no exit record"),
 }
+_VANISHED = "lost", "the job left the queue before it started, and Slurm no longer knows why"
+_SILENT_FAILURE = "failed", "the job failed before it wrote any output; check that its nodes can write to `workdir`"
+_PAUSED = ("SUSPENDED", "STOPPED")
 # For a supervisor that recorded a SIGTERM, where the scheduler's own word explains nothing.
 _AFTER_SIGTERM = {
     "COMPLETED": ("cancelled", "the script was stopped by a SIGTERM from Slurm"),  # As --signal=TERM@60 sends.
@@ -58,19 +61,25 @@ def submit(call: Call, folder: RunFolder, carried_env: dict[str, str]) -> None:
         if folder.read("job.json") or folder.cancel_marker.exists():
             return
         # The script is there only if an earlier try may have reached sbatch.
-        job_id = _look_up(folder) if script.exists() else None
-        if job_id is None:
+        found = _look_up(folder) if script.exists() else None
+        if found is None:
+            script.touch(0o600)  # It has the profile's `setup`, which may hold a token.
             script.write_text(job["script"], encoding="utf-8")
-            job_id = _sbatch(folder, script, job, carried_env)
-        folder.write("job.json", {"id": job_id, "at": time.time()})
+            found = _sbatch(folder, script, job, carried_env)
+        folder.write("job.json", {**found, "at": time.time()})
 
 
-def _look_up(folder: RunFolder) -> str | None:
-    named = (job["id"] for job in slurm.jobs() if job["name"] == folder.run_id)
-    return next(named, None) or folder.claiming_job
+def _look_up(folder: RunFolder) -> dict[str, Any] | None:
+    """The job's `id` and `cluster`."""
+    clusters = folder.read("spec.json")["job"].get("cluster")
+    for entry in slurm.jobs(clusters):
+        if entry["name"] == folder.run_id:
+            return {"id": entry["id"], "cluster": entry["cluster"]}
+    job_id, _, cluster = (folder.claiming_job or "").partition(";")
+    return {"id": job_id, "cluster": clusters and (cluster or clusters)} if job_id else None
 
 
-def _sbatch(folder: RunFolder, script: Path, job: dict[str, Any], env: dict[str, str]) -> str:
+def _sbatch(folder: RunFolder, script: Path, job: dict[str, Any], env: dict[str, str]) -> dict[str, Any]:
     # The script has the same flags, but SBATCH_ variables would outrank them there.
     done = slurm.command("sbatch", "--parsable", *job["flags"], script.name, cwd=folder.path, extra_env=env)
     said = slurm.gist(done.stderr or done.stdout)
@@ -78,15 +87,17 @@ def _sbatch(folder: RunFolder, script: Path, job: dict[str, Any], env: dict[str,
         asked = " ".join(job["flags"][1:-2] + (job["own"] or []))
         hint = f"It asked for {asked}. Change that with --cpus, --memory and so on, or in [slurm]."
         raise Refusal("rejected", f"Slurm refused the job: {said}", hint)
-    job_id = None if done.returncode else slurm.parse_job_id(done.stdout)
-    for attempt in range(0 if job_id else LOOK_UPS):  # sbatch can time out on a job that was accepted.
+    found = None if done.returncode else slurm.parse_job(done.stdout)
+    if found and job.get("cluster") and not found["cluster"]:  # A site's wrapper has cut the reply short.
+        found = None
+    for attempt in range(0 if found else LOOK_UPS):  # sbatch can time out on a job that was accepted.
         time.sleep(LOOK_UP_PAUSE_S if attempt else 0)
         with contextlib.suppress(Refusal):
-            if job_id := _look_up(folder):
+            if found := _look_up(folder):
                 break
-    if job_id is None:
+    if found is None:
         raise Refusal("scheduler", f"sbatch gave no job id, and the queue has no such job: {said}", "Try again later.")
-    return job_id
+    return found
 
 
 def _pull(call: Call, reference: str, image: Path) -> None:
@@ -111,19 +122,18 @@ def _pull(call: Call, reference: str, image: Path) -> None:
 def cancel(folder: RunFolder) -> None:
     """The marker is already there, so a job that is submitted after this ends as soon as it starts."""
     with exclusive(folder.path / "alive"):
-        job = folder.read("job.json")
-        job_id = job["id"] if job else _look_up(folder)
-        if job_id is None:
+        job = folder.read("job.json") or _look_up(folder)
+        if job is None:
             folder.write("exit.json", {"state": "cancelled"})
         elif not folder.read("exit.json"):
-            folder.write("job.json", job or {"id": job_id, "at": time.time()})
+            folder.write("job.json", {"at": time.time(), **job})
             # A supervisor sees the marker, and gives the script longer to save than Slurm's KillWait would.
-            if not (_is_supervised(folder, job_id) and _grace_left_s(folder) > 0):
-                slurm.output("scancel", job_id)
+            if not (_is_supervised(folder, job) and _grace_left_s(folder) > 0):
+                slurm.output("scancel", *slurm.on(job.get("cluster")), job["id"])
 
 
-def _is_supervised(folder: RunFolder, job_id: str) -> bool:
-    running = any(job["id"] == job_id and job["state"] == "RUNNING" for job in slurm.jobs())
+def _is_supervised(folder: RunFolder, job: dict[str, Any]) -> bool:
+    running = any(one["id"] == job["id"] and one["state"] == "RUNNING" for one in slurm.jobs(job.get("cluster")))
     return running and folder.read("state.json") is not None
 
 
@@ -137,7 +147,8 @@ def status(folder: RunFolder) -> dict[str, Any]:
     job = folder.read("job.json")
     if job is None:
         return folder.read("exit.json") or {"state": "unstarted"}
-    return {**(folder.read_fresh("exit.json") or _unfinished(folder, job)), "job_id": job["id"]}
+    where = {"job_id": job["id"], "cluster": job.get("cluster")}
+    return {**(folder.read_fresh("exit.json") or _unfinished(folder, job)), **where}
 
 
 def _unfinished(folder: RunFolder, job: dict[str, Any]) -> dict[str, Any]:
@@ -148,48 +159,57 @@ def _unfinished(folder: RunFolder, job: dict[str, Any]) -> dict[str, Any]:
     # A new job's first minute is when a failed set-up shows.
     soon = ending or (not progress and time.time() - job["at"] < 60)
     max_age_s = ENDING_POLL_S if ending else POLL_S / 3 if soon else POLL_S
-    queue, asked_at = slurm.recent_jobs(folder.workdir, max_age_s, job["at"])
+    cluster = job.get("cluster")
+    queue, asked_at = slurm.recent_jobs(folder.workdir, cluster, max_age_s, job["at"])
     entry = next((entry for entry in queue or () if entry["id"] == job["id"]), None)
     if queue is None or (entry and entry["state"] not in ENDINGS):
         if entry and folder.cancel_marker.exists() and not job.get("cancelled") and _grace_left_s(folder) < 0:
-            job["cancelled"] = slurm.command("scancel", job["id"]).returncode == 0  # Its supervisor is stuck.
+            # Its supervisor is stuck.
+            job["cancelled"] = slurm.command("scancel", *slurm.on(cluster), job["id"]).returncode == 0
             folder.write("job.json", job)
         # An answer from before the job started says PENDING too.
         is_newer = progress and asked_at > (folder.path / "state.json").stat().st_mtime + 1
         requeued = is_newer and entry and entry["state"] == "PENDING"
         if requeued and job.get("requeued") != progress["attempt"]:
             folder.write("job.json", {**job, "requeued": progress["attempt"]})
-        if progress and not (stopped or requeued):
+        if progress and not (stopped or requeued or (entry and entry["state"] in _PAUSED)):
             return progress
-        return {**progress, "state": "queued", "reason": _why_waiting(job["id"], entry, bool(progress))}
+        return {**progress, "state": "queued", "reason": _why_waiting(job, entry, bool(progress))}
     if record := folder.read_fresh("exit.json"):  # Written while the scheduler was being asked.
         return dict(record)
     return _settle(folder, job, entry["state"] if entry else None, stopped or progress)
 
 
-def _why_waiting(job_id: str, entry: dict[str, str] | None, stopped: bool) -> str:
+def _why_waiting(job: dict[str, Any], entry: dict[str, str] | None, stopped: bool) -> str:
+    name = f"Slurm job {job['id']}" + (f" on {job['cluster']}" if job.get("cluster") else "")
     if entry is None:
-        return f"Slurm job {job_id}; the scheduler does not answer"
+        return f"{name}; the scheduler does not answer"
+    if entry["state"] in _PAUSED:
+        return f"{name} is suspended, and goes on when Slurm resumes it"
     if entry["state"] in ("RUNNING", "CONFIGURING", "COMPLETING"):
-        return f"Slurm job {job_id} is {'being stopped or requeued' if stopped else 'starting'}"
+        return f"{name} is {'being stopped or requeued' if stopped else 'starting'}"
     reason = "" if entry["reason"] in ("None", "") else f" ({entry['reason']})"
     start = "not known yet" if entry["start"] in ("N/A", "Unknown", "") else entry["start"]
-    return f"Slurm job {job_id} is {'requeued' if stopped else entry['state'].lower()}{reason}; expected start: {start}"
+    return f"{name} is {'requeued' if stopped else entry['state'].lower()}{reason}; expected start: {start}"
 
 
 def _settle(folder: RunFolder, job: dict[str, Any], ending: str | None, known: dict[str, Any]) -> dict[str, Any]:
     """The job is over and no supervisor recorded why. Decide, and keep the verdict before Slurm forgets."""
     said = _end_of_output(folder)
     if "over_at" not in job:
-        accounted = None if ending else slurm.accounted_state(job["id"])
+        accounted = None if ending else slurm.accounted_state(job["id"], job.get("cluster"))
         job.update(over_at=time.time(), ending=ending or (accounted if accounted in ENDINGS else None))
         folder.write("job.json", job)
     written = next((name for name, words in _LAST_WORDS.items() if re.search(words, said)), None)
     ending = "OUT_OF_MEMORY" if written == "OUT_OF_MEMORY" else job["ending"] or written
-    was_pending = job.get("requeued") == known["attempt"] if known else not (folder.path / "slurm.log").exists()
-    if folder.cancel_marker.exists() or (was_pending and not job["ending"]):
-        ending = "CANCELLED"  # Nothing else takes a job out of the queue before it starts.
-    if ending in _AFTER_SIGTERM and "ended_at" in known:
+    has_output = (folder.path / "slurm.log").exists()
+    was_pending = job.get("requeued") == known["attempt"] if known else not has_output
+    ending = "CANCELLED" if folder.cancel_marker.exists() else ending
+    if was_pending and not (job["ending"] or folder.cancel_marker.exists()):
+        state, reason = _VANISHED
+    elif ending == "FAILED" and not has_output:
+        state, reason = _SILENT_FAILURE
+    elif ending in _AFTER_SIGTERM and "ended_at" in known:
         state, reason = _AFTER_SIGTERM[ending]
     elif ending in (None, "COMPLETED") and time.time() - job["over_at"] < VISIBLE_AFTER_S:
         return {**known, "state": "running" if known else "queued", "reason": "the job has ended; awaiting its record"}

@@ -84,6 +84,7 @@ def _lay_out(folder: RunFolder, files: dict[str, Any], spec: dict[str, Any], pro
         draft.write("pushed.json", {name: outputs.stamp(path) for name, path in outputs.walk(draft.source)})
         draft.write("outside.json", {name: outputs.stamp(path) for name, path in outputs.outside(draft).items()})
         draft.write("spec.json", spec)
+        (draft.path / "spec.json").chmod(0o600)  # A job's has the profile's `setup`, which may hold a token.
         if spec["hooks"]:  # A short run may end before its client has begun to follow it.
             (draft.path / "followed").touch()
         (draft.path / "supervisor.py").write_bytes(program)

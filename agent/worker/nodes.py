@@ -13,6 +13,12 @@ from .folder import RunFolder
 POLL_S = 0.25
 
 
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("", 0))
+        return int(probe.getsockname()[1])
+
+
 class Nodes:
     """Outside Slurm there is one node, and no file is needed."""
 
@@ -35,12 +41,7 @@ class Nodes:
         if self.index:
             found: dict[str, Any] | None = self._await("master", lambda: interrupted() or self.any_failed())
             return found
-        with socket.socket() as probe:
-            probe.bind(("", 0))
-            master = {
-                "address": socket.gethostname() if self.count > 1 else "127.0.0.1",
-                "port": probe.getsockname()[1],
-            }
+        master = {"address": socket.gethostname() if self.count > 1 else "127.0.0.1", "port": free_port()}
         self._write("master", master)
         return master
 

@@ -43,7 +43,7 @@ def survey(call: Call, workdir: str, device: str, on_slurm: dict[str, Any] | Non
     try:
         _require_folder(Path(workdir))
         if on_slurm:
-            cluster = dict(zip(("gpu_types", "partitions"), slurm.gpu_types(on_slurm["partition"])))
+            cluster = slurm.survey(**on_slurm)
         else:
             found = _gpus_with_states(workdir) if device in ("cuda", "auto") else []
             if device == "auto":
@@ -69,8 +69,8 @@ def survey(call: Call, workdir: str, device: str, on_slurm: dict[str, Any] | Non
     }
 
 
-def list_jobs(call: Call) -> list[dict[str, str]]:
-    return [job for job in slurm.jobs() if job["state"] not in ENDINGS]
+def list_jobs(call: Call, cluster: str | None) -> list[dict[str, Any]]:
+    return [job for job in slurm.jobs(cluster) if job["state"] not in ENDINGS]
 
 
 def _gpus_with_states(workdir: str) -> list[Gpu]:

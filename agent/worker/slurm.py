@@ -41,8 +41,27 @@ def command(
 def output(*words: str) -> str:
     done = command(*words)
     if done.returncode:
-        raise Refusal("scheduler", f"{words[0]} failed: {gist(done.stderr)}", "Try again when Slurm answers.")
+        hint = "Check `cluster` in [slurm], or try" if "sacctmgr list cluster" in done.stderr else "Try"
+        raise Refusal("scheduler", f"{words[0]} failed: {gist(done.stderr)}", f"{hint} again when Slurm answers.")
     return done.stdout
+
+
+def on(clusters: str | None) -> list[str]:
+    """The option that sends a command to other clusters than the login node's."""
+    return [f"--clusters={clusters}"] if clusters else []
+
+
+def chosen_clusters(asked: str | None) -> str | None:
+    """Where sbatch would submit. It takes the first to start the job, if there are several."""
+    clusters = asked or os.environ.get("SLURM_CLUSTERS") or os.environ.get("SBATCH_CLUSTERS") or None
+    if clusters == "all":
+        return ",".join(output("sacctmgr", "--noheader", "--parsable2", "list", "clusters", "format=cluster").split())
+    return clusters
+
+
+def own_job() -> str:
+    """The job that this process is in, as `sbatch --parsable` would name it."""
+    return f"{os.environ['SLURM_JOB_ID']};{os.environ.get('SLURM_CLUSTER_NAME', '')}"
 
 
 def gist(text: str) -> str:
@@ -75,41 +94,53 @@ def parse_gpu_types(text: str, partition: str | None) -> tuple[list[dict[str, An
     return [types[name] for name in sorted(types)], sorted({row[4] for row in rows if len(row) == 5})
 
 
-def gpu_types(partition: str | None) -> tuple[list[dict[str, Any]], list[str]]:
-    return parse_gpu_types(output("sinfo", "--all", "--noheader", "--Node", "--Format", _NODE_FIELDS), partition)
+def survey(partition: str | None, cluster: str | None) -> dict[str, Any]:
+    name = chosen_clusters(cluster)
+    text = output("sinfo", *on(name), "--all", "--noheader", "--Node", "--Format", _NODE_FIELDS)
+    types, partitions = parse_gpu_types(text, partition)
+    return {"name": name, "gpu_types": types, "partitions": partitions, "gres": bool(parse_gpu_types(text, None)[0])}
 
 
-def jobs() -> list[dict[str, str]]:
-    """The user's jobs, including those that ended in the last few minutes."""
-    form = "|".join(QUEUE_FIELDS.values())
-    text = output("squeue", "--all", "--noheader", f"--user={os.getuid()}", "--states=all", f"--format={form}")
-    rows = (line.strip().split("|", len(QUEUE_FIELDS) - 1) for line in text.splitlines())
-    return [dict(zip(QUEUE_FIELDS, row)) for row in rows if len(row) == len(QUEUE_FIELDS)]
+def jobs(clusters: str | None) -> list[dict[str, Any]]:
+    """The user's jobs, including those that ended in the last few minutes. An id is unique only in its cluster."""
+    found, form = [], "|".join(QUEUE_FIELDS.values())
+    for name in (clusters or "").split(","):
+        options = (*on(name), "--all", "--noheader", f"--user={os.getuid()}", "--states=all", f"--format={form}")
+        rows = (line.strip().split("|", len(QUEUE_FIELDS) - 1) for line in output("squeue", *options).splitlines())
+        found += [dict(zip(QUEUE_FIELDS, row), cluster=name or None) for row in rows if len(row) == len(QUEUE_FIELDS)]
+    return found
 
 
-def recent_jobs(workdir: str, max_age_s: float, after: float) -> tuple[list[dict[str, str]] | None, float]:
+def recent_jobs(
+    workdir: str, cluster: str | None, max_age_s: float, after: float
+) -> tuple[list[dict[str, Any]] | None, float]:
     """The jobs (None if Slurm did not answer) and when it was asked: within `max_age_s`, and `after` a time."""
-    path = Path(workdir, "runs", f".squeue-{socket.gethostname()}.json")  # Two clusters may share a home folder.
+    # Two clusters may share a home folder.
+    path = Path(workdir, "runs", f".squeue-{socket.gethostname()}-{cluster or ''}.json")
     with _asking:
         last = read_json(path)
         if last is None or last["at"] < after or abs(time.time() - last["at"]) > max_age_s:
             last = {"at": time.time(), "jobs": None}
             with contextlib.suppress(Refusal):
-                last["jobs"] = jobs()
+                last["jobs"] = jobs(cluster)
             with contextlib.suppress(OSError):
                 write_json(path, last)
     return last["jobs"], last["at"]
 
 
-def accounted_state(job_id: str) -> str | None:
+def accounted_state(job_id: str, cluster: str | None) -> str | None:
     """None where accounting is off, or has not heard of the job."""
     with contextlib.suppress(Refusal):
-        words = output("sacct", "--noheader", "--parsable2", "--allocations", "--format=State", "-j", job_id).split()
+        options = (*on(cluster), "--noheader", "--parsable2", "--allocations", "--format=State")
+        words = output("sacct", *options, "-j", job_id).split()
         return words[0] if words else None
     return None
 
 
-def parse_job_id(text: str) -> str | None:
-    """The id among whatever notices a site adds; None unless there is exactly one."""
-    ids = set(re.findall(r"^(?:Submitted batch job )?(\d+)(?:;\S+| on cluster \S+)?\s*$", text, re.MULTILINE))
-    return ids.pop() if len(ids) == 1 else None
+def parse_job(text: str) -> dict[str, Any] | None:
+    """The `id` and `cluster` among whatever notices a site adds; None unless there is exactly one."""
+    found = re.findall(r"^(?:Submitted batch job )?(\d+)(?:(?:;| on cluster )([\w.-]+))?\s*$", text, re.MULTILINE)
+    if len({job_id for job_id, _ in found}) != 1:
+        return None
+    job_id, cluster = max(found)
+    return {"id": job_id, "cluster": cluster or None}

@@ -20,8 +20,9 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from . import background, crashes, gpus, hooks, masker, outputs, processes, slurm, views
+from . import allocation, background, crashes, gpus, hooks, masker, outputs, processes, slurm, views
 from .calls import Refusal, as_refusal
+from .clock import Clock
 from .folder import BEAT_S, MAX_LISTED, RunFolder, telemetry_name
 from .nodes import Nodes
 from .probe import cpu_name
@@ -42,6 +43,7 @@ class Supervisor:
         self.folder, self.alive = folder, alive
         self.spec: dict[str, Any] = folder.read("spec.json")
         self.in_job = self.spec["job"] is not None
+        self.in_step = self.in_job and self.spec["job"]["own"] is None  # Started by our srun.
         self.nodes = Nodes(folder, self.spec["nodes"], self.in_job)
         self.status: dict[str, Any] = {"attempt": self.nodes.attempt}
         self.outcome: dict[str, Any] = {"failures": [], "stopped": None, "problem": None, "oom_killed": False}
@@ -125,20 +127,21 @@ class Supervisor:
             self.publish(machine={"node": platform.node(), "cpu": cpu_name(), "python": platform.python_version()})
         argv = [sys.executable] * self.spec["python"] + self.argv
         ranks = Ranks(self.folder, argv, [*seat.locks, *filter(None, [self.alive])], self.hidden)
-        watch, started = Watch(self.folder.mark, seat.gpus, self.spec["stall_s"]), time.monotonic()
+        self.batch_signals = allocation.BatchSignals(self.folder) if self.in_step else None
+        watch, clock = Watch(self.folder.mark, seat.gpus, self.spec["stall_s"]), Clock(self.in_job)
         telemetry = Telemetry(self.folder.path / telemetry_name(self.nodes.index), self.nodes.count, seat.gpus)
         try:
             for variables in self.rank_variables():
                 with processes.marking(self.folder.mark):
-                    ranks.spawn(int(variables.get("RANK", 0)), self.environment(seat) | watching | variables)
+                    ranks.spawn(int(variables.get("RANK", 0)), self.environment(seat, variables) | watching)
             watch.start()
             telemetry.follow([child.pid for child in ranks.children])
             for number in (signal.SIGUSR1, signal.SIGUSR2):  # Slurm's usual warning to save a checkpoint.
                 signal.signal(number, lambda number, _: ranks.signal(number))
-            self.outcome["stopped"] = self.wait(ranks, watch, started, lambda: ranks.ended)
-            self.status["wall_s"] = time.monotonic() - started
+            self.outcome["stopped"] = self.wait(ranks, watch, clock, lambda: ranks.ended)
+            self.status["wall_s"] = clock.elapsed_s
             if ranks.children and ranks.ended and not (ranks.failures or self.outcome["stopped"]):
-                known, followed = self.follow_background(ranks, watch, started, witnesses)
+                known, followed = self.follow_background(ranks, watch, clock, witnesses)
                 found = witnesses.crashes(known, followed, processes.oom_kills() > oom_kills)
                 self.outcome["crashes"] = [self.reported(crash) for crash in found[:MAX_LISTED]]
             if self.in_job or not (ranks.ended or self.outcome["stopped"]):
@@ -149,17 +152,18 @@ class Supervisor:
         finally:
             watch.done.set()
             telemetry.stop()
-            if self.outcome["stopped"] and self.in_job and self.spec["job"]["own"] is not None:
+            if self.outcome["stopped"] and self.in_job and not self.in_step:
                 with contextlib.suppress(Refusal):  # Its tasks on other nodes are out of our reach.
                     slurm.command("scancel", "--signal=TERM", os.environ["SLURM_JOB_ID"])
             ranks.end(self.spec["grace_s"] if self.outcome["stopped"] else processes.GRACE_S)
         killed = any(failure["code"] in (-9, 137) for failure in self.outcome["failures"])
         self.outcome["oom_killed"] = killed and processes.oom_kills() > oom_kills
         intruded = "another run was started beside it, with --allow-busy" if _stamps(seat) != stamps else None
+        paused = f"Slurm suspended the job for {clock.suspended_s:.0f} s" if clock.suspended_s else None
         self.status.update(
             code=ranks.children[0].poll() if ranks.children else None,
             disk_full=ranks.disk_full or _is_full(self.folder.path),
-            disturbed=seat.disturbed or intruded or watch.disturbed,
+            disturbed=paused or seat.disturbed or intruded or watch.disturbed,
             **usage(self.folder.path / "usage.jsonl", watch.users, only_python=self.spec["only_python"]),
         )
 
@@ -169,7 +173,7 @@ class Supervisor:
         return {"GPU_EXPERIMENT_VIEWS": "\n".join(places)} if places or self.spec["collect"] else {}
 
     def follow_background(
-        self, ranks: Ranks, watch: Watch, started: float, witnesses: crashes.Witnesses
+        self, ranks: Ranks, watch: Watch, clock: Clock, witnesses: crashes.Witnesses
     ) -> tuple[set[int], set[int]]:
         """Wait for work that the script left running. Returns the pids that cannot hide a crash, and those followed."""
         followed: set[int] = set()
@@ -187,8 +191,8 @@ class Supervisor:
                 break
             followed |= (roots := {job.root for job in work})
             self.publish(reason=f"the script has ended; waiting for {self.masked(work[0].name)}, which it started")
-            self.outcome["stopped"] = self.wait(ranks, watch, started, partial(background.have_ended, roots))
-            self.status["wall_s"] = time.monotonic() - started
+            self.outcome["stopped"] = self.wait(ranks, watch, clock, partial(background.have_ended, roots))
+            self.status["wall_s"] = clock.elapsed_s
         return {*members, *(child.pid for child in ranks.children)} - followed, followed
 
     def masked(self, text: str) -> str:
@@ -209,13 +213,16 @@ class Supervisor:
             else []
         )
 
-    def environment(self, seat: Seat) -> dict[str, str]:
+    def environment(self, seat: Seat, rank: dict[str, str]) -> dict[str, str]:
         hide = self.spec["hide_env"]
         inherited = {name: value for name, value in os.environ.items() if not (hide and re.search(hide, name))}
+        if self.in_step:
+            inherited = allocation.describe_tasks(inherited, self.spec["gpu_count"], rank, self.nodes)
         env = {**inherited, "PATH": path_with_python(self.folder.path / "kit/.bin"), **self.env, **self.secrets}
         path = [self.folder.path / "kit", *[self.folder.source] * self.spec["from_root"], env.get("PYTHONPATH")]
-        # Slurm has made its own choice. A run that was given the CPU holds no GPU's lock, so it must touch none.
-        devices = {"SLURM_SUBMIT_DIR": str(self.folder.source)} if self.in_job else gpus.selection(seat.gpus)
+        # A run that was given the CPU holds no GPU's lock, so it must touch none.
+        devices = {} if seat.allocated else gpus.selection(seat.gpus)
+        devices |= {"SLURM_SUBMIT_DIR": str(self.folder.source)} if self.in_job else {}
         return {
             "PYTHONIOENCODING": "utf-8",
             "PYTHONUNBUFFERED": "1",
@@ -231,17 +238,20 @@ class Supervisor:
             ),
             "GPU_EXPERIMENT_PYTHON": sys.executable,
             processes.MARK_VARIABLE: self.folder.mark,
+            **rank,
         }
 
-    def wait(self, ranks: Ranks, watch: Watch, started: float, done: Callable[[], bool]) -> str | None:
+    def wait(self, ranks: Ranks, watch: Watch, clock: Clock, done: Callable[[], bool]) -> str | None:
         """Wait until the work is done, or a rank fails anywhere. Returns why they must be stopped, if they must."""
-        limit_s, beat_at = self.spec["timeout_s"], started
+        limit_s, beat_at = self.spec["timeout_s"], clock.started
         while not (done() or ranks.failures or self.nodes.any_failed()):
+            for number in self.batch_signals.new() if self.batch_signals else ():
+                (signal.raise_signal if number == signal.SIGTERM else ranks.signal)(number)
             if self.interrupted():
                 return "cancelled"
-            if limit_s is not None and time.monotonic() - started >= limit_s:
+            if limit_s is not None and clock.elapsed_s >= limit_s:
                 return "timed_out"
-            if self.has_stalled(max(ranks.printed_at, watch.worked_at)):
+            if self.has_stalled(clock.since(max(ranks.printed_at, watch.worked_at))):
                 self.status["stalled"] = True
                 return "timed_out"
             if self.alive is not None and time.monotonic() >= beat_at:
@@ -251,10 +261,10 @@ class Supervisor:
             ranks.changed.clear()
         return None
 
-    def has_stalled(self, active_at: float) -> bool:
+    def has_stalled(self, idle_s: float) -> bool:
         """The first node decides, since the others' ranks are often silent."""
         stall_s = self.spec["stall_s"]
-        return stall_s is not None and self.nodes.index == 0 and time.monotonic() - active_at >= stall_s
+        return stall_s is not None and self.nodes.index == 0 and idle_s >= stall_s
 
     def conclude(self, outcomes: list[dict[str, Any]]) -> None:
         failures = sorted((f for outcome in outcomes for f in outcome["failures"]), key=lambda failure: failure["at"])
@@ -301,5 +311,5 @@ def main(path: str) -> None:
         alive = folder.keep_alive()
         if folder.claim() is not None:
             Supervisor(folder, alive).supervise()
-    elif folder.claim_for_job(os.environ["SLURM_JOB_ID"]) and not folder.read("exit.json"):
+    elif folder.claim_for_job(slurm.own_job()) and not folder.read("exit.json"):
         Supervisor(folder, None).supervise()

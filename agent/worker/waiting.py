@@ -23,6 +23,7 @@ class Seat(NamedTuple):
     gpus: list[Gpu]
     locks: list[int]
     disturbed: str | None = None
+    allocated: bool = False  # Slurm has chosen the GPUs, and hidden the others.
 
 
 def take_seat(folder: RunFolder, spec: dict[str, Any], queued: Callable[[str], None]) -> Seat | None:
@@ -87,9 +88,19 @@ def _barge_in(locks: Locks, names: list[str], devices: dict[str, Gpu], count: in
 
 
 def allocated_seat(spec: dict[str, Any]) -> Seat:
-    """In a Slurm job the scheduler has chosen the GPUs, and no lock is needed."""
-    found = gpus.read_gpus() if spec["device"] == "cuda" else []
-    if spec["device"] == "cuda" and not (found or spec["cpu_will_do"] or gpus.read_gpus(hidden_too=True)):
-        message = f"The job's node, {platform.node()}, shows no GPU: nvidia-smi and rocm-smi are missing, or list none."
+    """A Slurm job has its GPUs, or without GRES its whole node, so no lock is needed."""
+    if spec["device"] != "cuda":
+        return Seat([], [], allocated=True)
+    found, node, count = gpus.read_gpus(), f"The job's node, {platform.node()},", spec["gpu_count"]
+    if spec["job"]["without_gres"]:
+        if len(found) < count:
+            message = f"{node} shows {len(found) or 'no'} GPU(s), and the run needs {count}."
+            raise Refusal(
+                "absent", message, "Set `partition` in [slurm] to one whose nodes have them, or lower --gpus."
+            )
+        if spec["job"]["own"] is None:
+            return Seat(found[:count], [])
+    elif not (found or spec["cpu_will_do"] or gpus.read_gpus(hidden_too=True)):
+        message = f"{node} shows no GPU: nvidia-smi and rocm-smi are missing, or list none."
         raise Refusal("absent", message, 'Tell the site, or set device = "cpu" in the profile.')
-    return Seat(found, [])
+    return Seat(found, [], allocated=True)

@@ -69,6 +69,16 @@ def running_cluster(**variables):
             recipe("slurm-down", state)
 
 
+def wrap(user, **scripts):
+    """Put bash in front of Slurm's own commands, which it can call as $real."""
+    (user.shared / "bin").mkdir(exist_ok=True)
+    for name, script in scripts.items():
+        path = user.shared / "bin" / name
+        path.write_text(f"#!/bin/bash\nreal=/usr/bin/{name}\necho {name} >> {user.shared}/calls\n{script}\n")
+        path.chmod(0o755)
+    user.profile("cluster", env={"PATH": f"{user.shared}/bin:/usr/bin:/bin"})
+
+
 def base_rootfs():
     need(shutil.which("mmdebstrap"), "mmdebstrap")
     return recipe("rootfs-build", CACHE / "base", DOCKER_HOST="")["TESTBED_ROOTFS"]

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Usage: [TESTBED_ACCOUNTING=1] [TESTBED_MIN_JOB_AGE=SECONDS] [TESTBED_PREPARE=SCRIPT] slurm-up.sh STATE_DIR
 # A three-node Slurm cluster with fake typed GPUs and an SSH login node on 127.0.0.1.
+# With accounting there is a second cluster, annex, which has one node and no GRES.
 set -euo pipefail
 source "$(dirname "$0")/lib.sh"
 claim slurm
@@ -152,6 +153,29 @@ for node in "${NODES[@]}"; do
 done
 all_idle() { [[ $(in_box sinfo --noheader --format '%D %t') == "${#NODES[@]} idle" ]]; }
 wait_for 60 "idle nodes" all_idle
+
+if ((ACCOUNTING)); then
+    mkdir -p "$STATE"/{etc,spool}/annex
+    {
+        grep -Ev '^(ClusterName|StateSaveLocation|SlurmctldPidFile|GresTypes|JobSubmit|Preempt|(Partition|Node)Name)|TRES' \
+            "$STATE/etc/slurm.conf"
+        cat <<CONF
+ClusterName=annex
+SlurmctldPort=6827
+StateSaveLocation=$STATE/spool/annex
+SlurmctldPidFile=$STATE/spool/annex.pid
+NodeName=annex1 NodeAddr=127.0.0.21 Port=17021 CPUs=32 RealMemory=65536
+PartitionName=whole Nodes=ALL Default=YES State=UP
+CONF
+    } >"$STATE/etc/annex/slurm.conf"
+    echo "127.0.0.21 annex1" >>"$STATE/etc/hosts"
+    annex=(env SLURM_CONF=/etc/slurm/annex/slurm.conf)
+    spawn annex "${annex[@]}" slurmctld -D
+    wait_for 60 "annex's slurmctld" in_box "${annex[@]}" sinfo
+    spawn annex1 "${annex[@]}" unshare --uts sh -c "hostname annex1 && exec slurmd -N annex1"
+    annex_idle() { in_box sinfo --clusters annex --noheader --format %t | grep -x idle; }
+    wait_for 60 "annex's node" annex_idle
+fi
 
 # The only way in from outside: socat listens on the host's loopback and hands each
 # connection to an sshd inside the box. It shares the box's pids, so it ends with the box.
