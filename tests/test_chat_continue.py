@@ -76,12 +76,21 @@ async def test_thinking_goes_back_while_nothing_changes_and_is_never_stored(user
     [
         (Thought(f"It is {SECRET}"), LOOK),
         (Thought(), f"It is {SECRET}", Thought(), LOOK),
+        (Thought(), f"It is {SECRET}", LOOK),
         (Thought(), ("search_notebook", {"query": SECRET}), Thought(), LOOK),
-        (Thought(), " ", Thought(), LOOK),
+        (Thought(), " ", Thought(), LOOK, LOOK),
         (Thought(), ("list_runs", "[1]"), Thought(), LOOK),
         (Thought(), LOOK, Thought()),
     ],
-    ids=["secret thought", "secret text", "secret argument", "blank text", "bad call", "last thought"],
+    ids=[
+        "secret thought",
+        "secret between",
+        "secret after",
+        "secret argument",
+        "blank text",
+        "bad call",
+        "last thought",
+    ],
 )
 async def test_a_reply_that_must_be_edited_does_not_end_the_turn(user, service, api, monkeypatch, blocks):
     monkeypatch.setenv("DOOR_PASSWORD", SECRET)
