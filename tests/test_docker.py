@@ -4,10 +4,11 @@ import json
 import os
 import subprocess
 import threading
+from types import SimpleNamespace
 
 import pytest
 
-from agent.hosts.containers import settings_for
+from agent.hosts.containers import explain, gpu_requests, settings_for
 from agent.hosts.profile import parse_profile
 from support import eventually
 from support.registry import make_server
@@ -84,11 +85,50 @@ def test_each_way_in_which_docker_fails_has_its_own_message(user, container):
 def test_gpus_are_requested_all_or_by_index_and_amd_by_device(keys, expected):
     image = {"Config": {"Env": []}}
 
-    (request,) = settings_for(parse_profile("d", {"image": "ngc", **keys}), image, True)[0]["device_requests"]
-    amd, variables = settings_for(parse_profile("d", {"image": "rocm/pytorch", **keys}), image, True)
+    (request,) = settings_for(parse_profile("d", {"image": "ngc", **keys}), image, "gpus")[0]["device_requests"]
+    amd, variables = settings_for(parse_profile("d", {"image": "rocm/pytorch", **keys}), image, "amd")
 
     assert request.items() >= expected.items() and request["Capabilities"] == [["gpu"]]
     assert amd["devices"] == ["/dev/kfd", "/dev/dri"] and variables == ["ROCR_VISIBLE_DEVICES=0,2"] * bool(keys)
+
+
+@pytest.mark.parametrize(
+    ("api_version", "keys", "expected"),
+    [
+        ("1.43", {}, ["gpus"]),
+        ("1.44", {}, ["gpus", "cdi"]),
+        ("1.44", {"image": "rocm/pytorch"}, ["amd"]),
+        ("1.44", {"device": "cpu"}, []),
+    ],
+)
+def test_a_docker_that_knows_cdi_is_asked_that_way_too(api_version, keys, expected):
+    api, profile = SimpleNamespace(api_version=api_version, is_podman=False), parse_profile("d", {"image": "x", **keys})
+
+    assert gpu_requests(api, profile, {"Config": {}}) == expected
+
+
+HOOK = "error running hook #0: exit status 1, stderr: Auto-detected mode as 'legacy'\nnvidia-container-cli:"
+
+
+@pytest.mark.parametrize(
+    ("said", "falls_back", "step"),
+    [
+        ('could not select device driver "" with capabilities: [[gpu]]', True, "Toolkit"),
+        ("failed to discover GPU vendor from CDI: no known GPU vendor found", True, "Toolkit"),
+        ("AMD CDI spec not found", True, "Toolkit"),
+        ("CDI device injection failed: unresolvable CDI devices nvidia.com/gpu=all", True, "cdi generate"),
+        (f"{HOOK} initialization error: nvml error: driver not loaded: unknown", True, "nvidia-smi"),
+        (f"{HOOK} initialization error: load library failed: libnvidia-ml.so.1", True, "nvidia-smi"),
+        (f"{HOOK} initialization error: WSL environment detected but no adapters were found", True, "nvidia-smi"),
+        (f"{HOOK} initialization error: nvml error: driver/library version mismatch", False, "driver"),
+        (f"{HOOK} device error: 7: unknown device", False, "profile"),
+        ('CDI device injection failed: failed to stat CDI host device "/dev/dri/card1"', False, "cdi generate"),
+    ],
+)
+def test_only_an_engine_with_no_gpu_lets_auto_take_the_cpu(said, falls_back, step):
+    error = explain(parse_profile("d", {"image": "x"}), said)
+
+    assert (error.kind == "no_gpu_runtime") == falls_back and said in error.message and step in error.hint
 
 
 @pytest.mark.slow

@@ -3,23 +3,30 @@
 import hashlib
 import json
 import os
+import re
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, Literal
 
-import docker
-from docker.errors import APIError, DockerException, ImageNotFound, NotFound
+from docker import APIClient
+from docker.errors import APIError, ImageNotFound, NotFound
 from docker.types import DeviceRequest, Mount
-from docker.utils import kwargs_from_env
+from docker.utils import version_lt
 
 from agent.errors import HostError, UsageError
+from agent.hosts import podman
+from agent.hosts.engine_client import Client
 from agent.hosts.profile import Profile
 from agent.worker.locks import GPU_LOCKS
 
 LABEL = "gpu-experiment"
-API_TIMEOUT_S = 60
 PROGRESS_S = 2
+# How GPUs are asked for: as `--gpus` does, as `--device nvidia.com/gpu=all` does, or as AMD's device files.
+GpuRequest = Literal["gpus", "cdi", "amd"]
+_FIRST_CDI_API = "1.44"  # Docker 25.
+_NO_RUNTIME = "could not select device driver|no known GPU vendor|CDI spec not found"
+_NO_DRIVER = "nvidia-container-cli: initialization error: .*(driver not loaded|load library failed|no adapters)"
 # The container's only task: to last until no worker or supervisor has been seen for a while.
 _KEEPER = """
 chmod 1777 "$1" "$2"
@@ -31,25 +38,7 @@ done
 """
 
 
-def connect(profile: Profile) -> docker.APIClient:
-    environment = {**os.environ, **({"DOCKER_HOST": profile.engine} if profile.engine else {})}
-    where = environment.get("DOCKER_HOST") or "/var/run/docker.sock"
-    try:
-        # A short limit at first: the version is asked at once, and an engine that is off should say so soon.
-        api = docker.APIClient(timeout=7, **kwargs_from_env(environment=environment))
-    except (DockerException, OSError) as error:
-        if "Permission denied" in str(error):
-            message = f"Host {profile.name}: this user has no permission on the Docker engine's socket, {where}."
-            hint = "Run `sudo usermod -aG docker $USER`, and log in again."
-            raise HostError("docker_permission", message, hint) from error
-        message = f"Host {profile.name}: no Docker engine answers at {where}."
-        hint = "Start Docker, or set `engine` or DOCKER_HOST to a unix:// or tcp:// address."
-        raise HostError("offline", message, hint) from error
-    api.timeout = API_TIMEOUT_S
-    return api
-
-
-def find_image(api: docker.APIClient, profile: Profile, notice: Callable[[str], None]) -> dict[str, Any]:
+def find_image(api: APIClient, profile: Profile, notice: Callable[[str], None]) -> dict[str, Any]:
     name = str(profile.image)
     try:
         with suppress(ImageNotFound):
@@ -61,7 +50,7 @@ def find_image(api: docker.APIClient, profile: Profile, notice: Callable[[str], 
         raise HostError("no_image", message, "Check its name and tag; a private one needs `docker login`.") from error
 
 
-def _pull(api: docker.APIClient, name: str, notice: Callable[[str], None]) -> None:
+def _pull(api: APIClient, name: str, notice: Callable[[str], None]) -> None:
     notice(f"Pulling {name}.")
     layers: dict[str, dict[str, int]] = {}
     told_at = 0.0
@@ -78,7 +67,7 @@ def _pull(api: docker.APIClient, name: str, notice: Callable[[str], None]) -> No
                 told_at = time.monotonic()
 
 
-def settings_for(profile: Profile, image: dict[str, Any], with_gpus: bool) -> tuple[dict[str, Any], list[str]]:
+def settings_for(profile: Profile, image: dict[str, Any], gpus: GpuRequest | None) -> tuple[dict[str, Any], list[str]]:
     """The container's host settings, and its extra variables."""
     account = hashlib.sha256((image["Config"].get("User") or "").encode()).hexdigest()[:8]
     # One volume for every image of an account, so that a new image still finds the runs.
@@ -88,63 +77,98 @@ def settings_for(profile: Profile, image: dict[str, Any], with_gpus: bool) -> tu
     settings: dict[str, Any] = {"init": True, "auto_remove": True, "shm_size": profile.shm_size, "mounts": mounts}
     settings["binds"] = [f"{GPU_LOCKS}:{GPU_LOCKS}"]  # Unlike a mount, this makes the folder if need be.
     indices = [] if profile.gpus == "all" else list(map(str, profile.gpus))
-    is_rocm = "rocm" in f"{profile.image} {image['Config'].get('Env')}".lower()
-    if with_gpus and (profile.vendor == "amd" or (profile.vendor is None and is_rocm)):
+    if gpus == "amd":
         settings |= {"devices": ["/dev/kfd", "/dev/dri"], "group_add": ["video"]}
         return settings, [f"ROCR_VISIBLE_DEVICES={','.join(indices)}"] if indices else []
-    if with_gpus:
-        settings["device_requests"] = [
-            DeviceRequest(count=0 if indices else -1, device_ids=indices, capabilities=[["gpu"]])
-        ]
+    if gpus == "gpus":
+        request = DeviceRequest(count=0 if indices else -1, device_ids=indices, capabilities=[["gpu"]])
+        settings["device_requests"] = [request]
+    if gpus == "cdi":
+        names = [f"nvidia.com/gpu={index}" for index in indices or ["all"]]
+        settings["device_requests"] = [DeviceRequest(driver="cdi", device_ids=names)]
     return settings, []
 
 
-def running_container(api: docker.APIClient, profile: Profile, image: dict[str, Any]) -> str:
-    try:
-        return _ensure(api, profile, image, with_gpus=profile.device != "cpu")
-    except HostError as error:
-        if profile.device != "auto" or error.kind != "no_gpu_runtime":
-            raise
-    return _ensure(api, profile, image, with_gpus=False)
+def gpu_requests(api: Client, profile: Profile, image: dict[str, Any]) -> list[GpuRequest]:
+    """The ways to ask this engine for GPUs, in the order to try them."""
+    is_rocm = "rocm" in f"{profile.image} {image['Config'].get('Env')}".lower()
+    if profile.device == "cpu":
+        return []
+    if profile.vendor == "amd" or (profile.vendor is None and is_rocm):
+        return ["amd"]
+    if api.is_podman:  # It accepts the other request, and ignores it.
+        return ["cdi"]
+    return ["gpus"] if version_lt(api.api_version, _FIRST_CDI_API) else ["gpus", "cdi"]
 
 
-def _ensure(api: docker.APIClient, profile: Profile, image: dict[str, Any], with_gpus: bool) -> str:
-    settings, variables = settings_for(profile, image, with_gpus)
+def running_container(api: Client, profile: Profile, image: dict[str, Any]) -> str:
+    refusals = []
+    for gpus in gpu_requests(api, profile, image):
+        try:
+            return _ensure(api, profile, image, gpus)
+        except HostError as error:
+            if error.kind != "no_gpu_runtime":
+                raise
+            refusals.append(error)
+    if refusals and profile.device != "auto":
+        raise refusals[0]
+    return _ensure(api, profile, image, None)
+
+
+def _ensure(api: Client, profile: Profile, image: dict[str, Any], gpus: GpuRequest | None) -> str:
+    settings, variables = settings_for(profile, image, gpus)
     identity = json.dumps([image["Id"], settings, variables, profile.idle_s])
     name = f"{LABEL}-{hashlib.sha256(identity.encode()).hexdigest()[:12]}"
+    options: dict[str, Any] = {
+        "image": image["Id"],
+        "name": name,
+        "entrypoint": ["sh", "-c", _KEEPER, "keeper", profile.workdir, GPU_LOCKS, str(profile.idle_s)],
+        "user": "0",
+        "environment": variables,
+        "labels": {LABEL: profile.name},
+        "healthcheck": {"test": ["NONE"]},
+    }
     for _ in range(50):
         try:
             with suppress(NotFound):
-                if api.inspect_container(name)["State"]["Running"]:
-                    return name
-                api.start(name)
+                if not api.inspect_container(name)["State"]["Running"]:
+                    api.start(name)
                 return name
-            api.create_container(
-                image["Id"],
-                name=name,
-                entrypoint=["sh", "-c", _KEEPER, "keeper", profile.workdir, GPU_LOCKS, str(profile.idle_s)],
-                user="0",
-                environment=variables,
-                labels={LABEL: profile.name},
-                healthcheck={"test": ["NONE"]},
-                host_config=api.create_host_config(**settings),
-            )
+            if api.is_podman:
+                podman.create_container(api, options, settings)
+            else:
+                api.create_container(**options, host_config=api.create_host_config(**settings))
         except APIError as error:
-            if error.status_code != 409:
+            said = str(error.explanation)
+            if error.status_code != 409 and not re.search("already in use|state improper", said):  # Podman's 409.
                 with suppress(APIError):
                     api.remove_container(name)
-                raise _explain(profile, str(error.explanation)) from error
+                raise explain(profile, said) from error
             time.sleep(0.2)  # Another client is making it, or it is just leaving.
     raise HostError("docker", f"The container {name} neither starts nor goes away.", f"Run: docker rm -f {name}")
 
 
-def _explain(profile: Profile, said: str) -> HostError | UsageError:
-    host = f"Host {profile.name}"
-    if "could not select device driver" in said or "no known GPU vendor" in said:
-        hint = 'Install the NVIDIA Container Toolkit and restart Docker. To use the CPU, set device = "cpu".'
-        return HostError("no_gpu_runtime", f"{host}: Docker has no NVIDIA runtime, so it cannot give out GPUs.", hint)
+def explain(profile: Profile, said: str) -> HostError | UsageError:
+    """Why a container did not start. Only `no_gpu_runtime` lets device = "auto" take the CPU."""
+    host, or_cpu = f"Host {profile.name}", 'To use the CPU, set device = "cpu".'
+    generate = "`sudo nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml` on the engine's machine"
+    if re.search(_NO_RUNTIME, said):
+        message = f"{host}: Docker has no NVIDIA runtime, so it cannot give out GPUs. It said: {said}"
+        hint = f"Install the NVIDIA Container Toolkit and restart Docker. {or_cpu}"
+        return HostError("no_gpu_runtime", message, hint)
+    if re.search(_NO_DRIVER, said):
+        message = f"{host}: the engine's machine has no NVIDIA GPU, or its driver is not loaded. It said: {said}"
+        return HostError("no_gpu_runtime", message, f"Check that `nvidia-smi` works there. {or_cpu}")
+    if "unresolvable CDI devices" in said:
+        hint = f"Install the NVIDIA Container Toolkit, run {generate}, and check `gpus`. {or_cpu}"
+        return HostError("no_gpu_runtime", f"{host}: no CDI specification lists these GPUs. It said: {said}", hint)
+    if "CDI" in said:
+        hint = f"If the driver or the cards have changed, run {generate}."
+        return HostError("docker", f"{host}: the GPUs could not be added to the container: {said}", hint)
     if "/dev/kfd" in said or "/dev/dri" in said:
         return HostError("no_gpu_runtime", f"{host} has no AMD GPU device: {said}", "Load the amdgpu driver.")
-    if "mount config" in said:
+    if re.search("mount config|statfs ", said):
         return UsageError("profile", f"{host}: {said}", "`mounts` are paths on the engine's machine.")
+    if re.search("catatonit|init binary", said):
+        return HostError("docker", f"{host}: Podman has no init program: {said}", "Install catatonit there.")
     return HostError("docker", f"{host}: the container did not start: {said}", "Check the profile and the driver.")

@@ -12,7 +12,7 @@ from typing import Any
 from docker.errors import DockerException
 
 from agent.errors import LinkLost
-from agent.hosts import containers
+from agent.hosts import containers, engine_client
 from agent.hosts.profile import Profile
 from agent.hosts.transport import Pipe
 
@@ -29,9 +29,13 @@ class Docker:
         await self._in_thread(partial(self._connect, lambda text: loop.call_soon_threadsafe(notice, text)))
 
     def _connect(self, notice: Callable[[str], Any]) -> None:
-        self._api = containers.connect(self._profile)
-        image = containers.find_image(self._api, self._profile, notice)
-        self._container = containers.running_container(self._api, self._profile, image)
+        self._api = engine_client.connect(self._profile)
+        try:
+            image = containers.find_image(self._api, self._profile, notice)
+            self._container = containers.running_container(self._api, self._profile, image)
+        except BaseException:
+            self._api.close()
+            raise
         self._user = image["Config"].get("User") or ""
         digest = (image.get("RepoDigests") or [image["Id"]])[0].rpartition("@")[2]
         self.facts = {"image": str(self._profile.image), "image_digest": digest}
