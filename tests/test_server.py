@@ -1,12 +1,11 @@
-"""`serve` with the official MCP client, over stdio and HTTP; and the skill."""
+"""`serve` with the official MCP client, over stdio and HTTP."""
 
 import asyncio
 import json
 import re
-import subprocess
 import sys
 from contextlib import asynccontextmanager
-from pathlib import Path
+from importlib.metadata import version
 
 import httpx2
 import pytest
@@ -15,6 +14,7 @@ from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.exceptions import MCPError
 
 from agent.server import app
+from agent.tools import TOOLS, Caller
 from support import eventually
 from support.user import GATED
 
@@ -50,6 +50,7 @@ async def test_a_client_runs_an_experiment_and_reads_its_note(user, connect):
         steps.append(message)
 
     async with connect(user) as client:
+        assert client.server_info.version == version("gpu-experiment")
         tools = (await client.list_tools()).tools
         ran = await client.call_tool("run_experiment", {"experiment": "job.py"}, progress_callback=on_progress)
         log = await client.call_tool("read", {"run_id": "last"})
@@ -61,11 +62,6 @@ async def test_a_client_runs_an_experiment_and_reads_its_note(user, connect):
             await client.read_resource("gpu-experiment://notes/../../hosts/local.toml")
 
     assert sum(len(tool.model_dump_json(exclude_none=True)) for tool in tools) < 14_000
-    assert [tool.name for tool in tools if tool.annotations.destructive_hint] == ["cancel_run"]
-    assert {tool.name: tool.annotations.read_only_hint for tool in tools}.items() >= {
-        "read": True,
-        "write_note": False,
-    }.items()
     assert ran.structured_content == json.loads(ran.content[0].text) and not ran.is_error
     assert ran.structured_content["findings"][0]["value"] == 7 and steps[0].startswith("check: ")
     assert '"x"' in log.structured_content["text"] and len(log.model_dump_json()) < 8000
@@ -121,13 +117,41 @@ def test_http_wants_the_token_and_checks_host_and_origin(user):
     assert user.error("serve", "--http", re.search(r":(\d+)/", url)[1])["kind"] == "listen"
 
 
-def test_the_skill_is_valid_has_the_six_triggers_and_keeps_the_users_edits(user):
-    path = Path(user.json("skill", "install")["path"])
+async def test_each_tools_hints_say_what_it_can_change(user, service):
+    """Each that claims to be read-only is called while a run waits to be finished, which other calls would do."""
+    run_id = user.start_gated()
+    user.open_gate()
+    eventually((user.home / f".gpu-experiment/runs/{run_id}/.run/exit.json").exists)
+    values = {"run_id": run_id, "text": "gated", "path": "early.json"}
 
-    subprocess.run([Path(sys.executable).with_name("agentskills"), "validate", path.parent], check=True)
-    description = " ".join(path.read_text().partition("license:")[0].split())
-    for phrase in ("run gpu experiment", "gpu benchmark", "gpu test", "跑GPU实验", "GPU benchmark", "A16 benchmark"):
-        assert f'"{phrase}"' in description
+    def files():
+        return {path: path.read_bytes() for path in user.root.rglob("*") if path.is_file()}
 
-    path.write_text("mine")
-    assert user.error("skill", "install")["kind"] == "exists" and path.read_text() == "mine"
+    tools = (await app.Handlers(service).list_tools(None, None)).tools
+    before = files()
+    for tool in (tool for tool in tools if tool.annotations.read_only_hint):
+        arguments = {key: value for key, value in values.items() if key in tool.input_schema["properties"]}
+        await TOOLS[tool.name].call(Caller(service), arguments)
+        assert files() == before, tool.name
+    await TOOLS["read"].call(Caller(service), {"run_id": run_id})
+    assert files() != before
+
+    def having(**hints):
+        return {tool.name for tool in tools if dict(tool.annotations).items() >= hints.items()}
+
+    scripts = {"run_experiment", "compare_runs"}
+    assert having(read_only_hint=True) == {"list_experiments", "list_hosts", "list_runs", "search_notebook"}
+    assert having(read_only_hint=False, idempotent_hint=None, open_world_hint=None) == scripts
+    assert having(destructive_hint=True) == scripts | {"cancel_run", "push_script", "write_note", "update_memory"}
+
+
+async def test_a_cut_resource_says_where_it_goes_on(user, service):
+    user.write("notebook/experiments/gpu-long.md", "line 1\n " * (app.MAX_RESOURCE_BYTES // 8) + "the end")
+
+    async with app.serving(service) as server, Client(server) as client:
+        (template,) = (await client.list_resource_templates()).resource_templates
+        text = (await client.read_resource(template.uri_template.format(file="gpu-long.md"))).contents[0].text
+        path, offset = re.search(r'path="(.+)" and offset=(\d+)', text[-200:]).groups()
+        rest = await client.call_tool("read", {"path": path, "offset": int(offset)})
+
+    assert rest.structured_content["text"] == "the end"

@@ -5,6 +5,7 @@ import itertools
 import json
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -19,7 +20,7 @@ from agent.masking import known_secrets, masked
 from agent.progress import Progress, Step
 from agent.server.finisher import Finisher
 from agent.service import Service
-from agent.tools import TOOLS, Caller, briefing
+from agent.tools import TOOLS, Caller, Effect, briefing
 
 # Clients commonly give up on a call after 60 s.
 DEADLINE_S = 40
@@ -27,6 +28,13 @@ PROGRESS_S = 5
 MAX_CHARS = 3600  # A reply travels twice, as text and as structure, and both together stay under 8,000.
 MAX_RESOURCE_BYTES = 256 * 2**10
 Context = ServerRequestContext[Any]
+# A hint that is left out is at its most cautious: not idempotent, and reaching beyond this machine.
+_HINTS = {
+    Effect.READS: types.ToolAnnotations(read_only_hint=True, open_world_hint=False),
+    Effect.SYNCS: types.ToolAnnotations(read_only_hint=False, destructive_hint=False, idempotent_hint=True),
+    Effect.REPLACES: types.ToolAnnotations(read_only_hint=False, destructive_hint=True, idempotent_hint=True),
+    Effect.RUNS: types.ToolAnnotations(read_only_hint=False, destructive_hint=True),
+}
 
 
 class _Steps(Progress):
@@ -53,10 +61,7 @@ class Handlers:
     async def list_tools(self, context: Context, params: object) -> types.ListToolsResult:
         tools = [
             types.Tool(
-                name=tool.name,
-                description=tool.description,
-                input_schema=tool.schema,
-                annotations=types.ToolAnnotations(read_only_hint=tool.read_only, destructive_hint=tool.destructive),
+                name=tool.name, description=tool.description, input_schema=tool.schema, annotations=_HINTS[tool.effect]
             )
             for tool in TOOLS.values()
         ]
@@ -87,17 +92,38 @@ class Handlers:
             resources=[types.Resource(uri=uri, name=path.name, mime_type="text/markdown") for uri, path in found]
         )
 
+    async def list_resource_templates(self, context: Context, params: object) -> types.ListResourceTemplatesResult:
+        note = types.ResourceTemplate(
+            uri_template="gpu-experiment://notes/{file}",
+            name="note",
+            description="An experiment's lab note. `file` is its name in notebook/experiments, as in gpu-train.md.",
+            mime_type="text/markdown",
+        )
+        return types.ListResourceTemplatesResult(resource_templates=[note])
+
     async def read_resource(
         self, context: Context, params: types.ReadResourceRequestParams
     ) -> types.ReadResourceResult:
         try:
-            with self._guard.inside(self._resources()[str(params.uri)]).open("rb") as file:
+            path = self._resources()[str(params.uri)]
+            with self._guard.inside(path).open("rb") as file:
                 text = file.read(MAX_RESOURCE_BYTES).decode("utf-8-sig", errors="replace")
+                is_cut = bool(file.read(1))
         except (KeyError, OSError, LabError) as error:
             raise MCPError(types.INVALID_PARAMS, "There is no such resource; list them first.") from error
         text = masked(text, known_secrets(self._service.workspace))
+        if is_cut:
+            name = self._service.workspace.relative(path)
+            text += f'\n(Cut here. For the rest, call read with path="{name}" and offset={MAX_RESOURCE_BYTES}.)'
         contents = types.TextResourceContents(uri=params.uri, mime_type="text/markdown", text=text)
         return types.ReadResourceResult(contents=[contents])
+
+
+def _version() -> str:
+    try:
+        return version("gpu-experiment")
+    except PackageNotFoundError:  # A checkout works without being installed.
+        return "unknown"
 
 
 @asynccontextmanager
@@ -107,10 +133,12 @@ async def serving(service: Service) -> AsyncIterator[Server[Any]]:
     try:
         yield Server(
             "gpu-experiment",
+            version=_version(),
             instructions=f"Read the resource gpu-experiment://memory first, if it exists.\n\n{briefing.RULES}",
             on_list_tools=handlers.list_tools,
             on_call_tool=handlers.call_tool,
             on_list_resources=handlers.list_resources,
+            on_list_resource_templates=handlers.list_resource_templates,
             on_read_resource=handlers.read_resource,
         )
     finally:

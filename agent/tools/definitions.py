@@ -9,15 +9,17 @@ from pydantic import Field
 from agent.config import Lang, Strict
 from agent.options import Options
 from agent.runs import Run
+from agent.searching import MAX_HITS
 from agent.tools.drafts import save_draft
 from agent.tools.reading import find_file, read_piece
-from agent.tools.registry import Caller, Registry
+from agent.tools.registry import Caller, Effect, Registry
 from agent.tools.replies import (
     AnalysisReply,
     CheckReply,
     ComparisonReply,
     ExperimentsReply,
     HostsReply,
+    PartReply,
     PushReply,
     RunReply,
     RunsReply,
@@ -29,8 +31,20 @@ TOOLS = Registry()
 _REPLY_S = 5  # Kept back from a deadline, to say how far a comparison has come.
 
 
+class Page(Strict):
+    offset: int = Field(default=0, ge=0, description="Entries to skip.")
+
+
+class Part(Page):
+    part: str | None = Field(default=None, description="Only this `truncated` field.")
+
+
 class OnHost(Strict):
     host: str | None = Field(default=None, description="Default: the workspace's default host.")
+
+
+class CheckArguments(Part, OnHost):
+    pass
 
 
 class OfScript(OnHost):
@@ -65,7 +79,7 @@ class RunArguments(Options, OfScript):
     wait_s: float | None = Field(default=None, ge=0, description="Return after this long; the run goes on.")
 
 
-class StatusArguments(OfRun):
+class StatusArguments(Part, OfRun):
     wait_s: float = Field(default=0, ge=0, description="Wait up to this long for the run to end.")
 
 
@@ -76,10 +90,6 @@ class NoteArguments(OfRun):
 
 class MemoryArguments(OfRun):
     commentary: str | None = Field(default=None, max_length=300, description="One sentence worth remembering.")
-
-
-class Page(Strict):
-    offset: int = Field(default=0, ge=0, description="Entries to skip.")
 
 
 class ListArguments(Page):
@@ -97,12 +107,12 @@ class ReadArguments(Strict):
     offset: int | None = Field(default=None, ge=0, description="In bytes. Default: a log's end, else the start.")
 
 
-class AnalyzeArguments(Strict):
+class AnalyzeArguments(Part):
     path: str = Field(description="In the workspace; or with run_id, one of that run's files.")
     run_id: str | None = None
 
 
-class CompareArguments(OnHost):
+class CompareArguments(Part, OnHost):
     a: str = Field(description='The baseline: a run id, or an experiment or file, as in "NAME n=1" or "x.py --n 1".')
     b: str = Field(description="What is judged against it, in the same form.")
     parameters: dict[str, Any] = Field(default={}, description="For both sides.")
@@ -118,7 +128,7 @@ class CompareArguments(OnHost):
     wait_s: float | None = Field(default=None, ge=0, description="Return after this long; call again to go on.")
 
 
-class SearchArguments(Strict):
+class SearchArguments(Page):
     text: str = Field(description="A few words, in English or Chinese.")
     limit: int = Field(default=5, ge=1, le=20)
 
@@ -130,15 +140,16 @@ async def _wait_up_to(caller: Caller, run_id: str, seconds: float | None) -> Run
     return await caller.service.stored(run_id)
 
 
-@TOOLS.add(read_only=True)
-async def check_gpu(caller: Caller, args: OnHost) -> CheckReply:
+@TOOLS.add(Effect.SYNCS)  # It makes the host's workdir, and for Docker its container.
+async def check_gpu(caller: Caller, args: CheckArguments) -> CheckReply | PartReply:
     """Step 1. See whether a host is reachable and its GPUs are free, held (by our runs, which queue) or busy,
     with its Python, torch and constraints. Takes a few seconds."""
     report = await caller.service.check(args.host)
-    return CheckReply(next="Call run_experiment; list_experiments shows the catalog.", **report)
+    reply = CheckReply(next="Call run_experiment; list_experiments shows the catalog.", **report)
+    return PartReply.of(reply.model_dump(mode="json"), args.part, args.offset) if args.part else reply
 
 
-@TOOLS.add()
+@TOOLS.add(Effect.REPLACES)  # An earlier draft of the same name.
 async def push_script(caller: Caller, args: PushArguments) -> PushReply:
     """Step 2. Check a script's syntax and send it, with the files beside it, without running it.
     Optional: run_experiment pushes whatever is missing."""
@@ -146,7 +157,7 @@ async def push_script(caller: Caller, args: PushArguments) -> PushReply:
     return PushReply(next="Call run_experiment with the same experiment and host.", **pushed)
 
 
-@TOOLS.add()
+@TOOLS.add(Effect.RUNS)
 async def run_experiment(caller: Caller, args: RunArguments) -> RunReply:
     """All six steps: check, push, run, fetch, write the note, update MEMORY.md. Spends GPU time, and each
     call is a new run. Returns the run's id, state, findings and advice; if it is still going, call run_status.
@@ -160,7 +171,7 @@ async def run_experiment(caller: Caller, args: RunArguments) -> RunReply:
     return RunReply.of(await _wait_up_to(caller, run.id, args.wait_s))
 
 
-@TOOLS.add()
+@TOOLS.add(Effect.SYNCS)
 async def fetch_results(caller: Caller, args: FetchArguments) -> RunReply:
     """Step 4. Bring back a run's log, and its files if it has ended. Returns its findings and the files' names."""
     run = await caller.service.fetch(args.run_id, progress=caller.progress)
@@ -170,106 +181,113 @@ async def fetch_results(caller: Caller, args: FetchArguments) -> RunReply:
     return RunReply.of(run, files=await caller.service.files(run.id))
 
 
-@TOOLS.add()
+@TOOLS.add(Effect.REPLACES)  # Earlier commentary.
 async def write_note(caller: Caller, args: NoteArguments) -> RunReply:
     """Step 5. Write an ended run's lab note, or write it again. `commentary` is marked as model-written, and is
     refused unless each figure in it is in this run's findings, tables, parameters or log."""
     return RunReply.of(await caller.service.write_note(args.run_id, args.lang, commentary=args.commentary))
 
 
-@TOOLS.add()
+@TOOLS.add(Effect.REPLACES)  # Earlier commentary.
 async def update_memory(caller: Caller, args: MemoryArguments) -> RunReply:
     """Step 6. Put a run's findings in MEMORY.md. A run that did not succeed changes nothing. `commentary` is
     checked as in write_note, and lasts until a later run replaces this one."""
     return RunReply.of(await caller.service.update_memory(args.run_id, commentary=args.commentary))
 
 
-@TOOLS.add(read_only=True)
+@TOOLS.add(Effect.READS)
 async def list_experiments(caller: Caller, args: ListArguments) -> ExperimentsReply:
     """The experiments that can be run by name, each with the question that it answers. Free."""
     entries = await caller.service.experiments(args.name)
     if args.name is None:
         entries = [{key: entry[key] for key in ("name", "question", "error") if key in entry} for entry in entries]
     step = "Call run_experiment, or list_experiments with a name for its parameters."
-    return ExperimentsReply(next=step, total=len(entries), experiments=entries[args.offset :])
+    if args.name:
+        step = "Call run_experiment, or read with the name as `path` for its whole source."
+    page = entries[args.offset :]
+    return ExperimentsReply(next=step, total=len(entries), experiments=page, offset=args.offset, known=len(entries))
 
 
-@TOOLS.add(read_only=True)
-async def list_hosts(caller: Caller, args: Strict) -> HostsReply:
+@TOOLS.add(Effect.READS)
+async def list_hosts(caller: Caller, args: Page) -> HostsReply:
     """The hosts, their constraints, and what a model may do on each. Connects to none."""
-    return HostsReply(next="Call check_gpu for a host's state.", hosts=await caller.service.hosts())
+    hosts, step = await caller.service.hosts(), "Call check_gpu for a host's state."
+    return HostsReply(next=step, hosts=hosts[args.offset :], offset=args.offset, known=len(hosts))
 
 
-@TOOLS.add(read_only=True)
+@TOOLS.add(Effect.READS)
 async def list_runs(caller: Caller, args: RunsArguments) -> RunsReply:
     """Stored runs, newest first, in the state last seen. Connects to no host."""
-    runs = (await caller.service.runs(args.offset + args.limit))[args.offset :]
+    runs = await caller.service.runs(args.offset + args.limit + 1)
     shown = {"experiment", "host", "state", "created_at"}
-    entries = [{"run_id": run.id, **run.model_dump(mode="json", include=shown)} for run in runs]
-    return RunsReply(next="Call run_status for a run's present state and findings.", runs=entries)
+    entries = [{"run_id": run.id, **run.model_dump(mode="json", include=shown)} for run in runs[args.offset :]]
+    step = "Call run_status for a run's present state and findings."
+    return RunsReply(next=step, runs=entries[: args.limit], offset=args.offset, known=len(runs))
 
 
-@TOOLS.add(read_only=True)
-async def run_status(caller: Caller, args: StatusArguments) -> RunReply:
+@TOOLS.add(Effect.SYNCS)
+async def run_status(caller: Caller, args: StatusArguments) -> RunReply | PartReply:
     """Ask the host how a run is doing. If it has ended, it is also fetched and its note and MEMORY.md written."""
     run = await caller.service.status(args.run_id, progress=caller.progress)
     if args.wait_s and not run.ended and not run.unreachable and run.placement.accepted:
         run = await _wait_up_to(caller, run.id, args.wait_s)
+    if args.part:
+        whole = run.model_dump(mode="json", include=set(RunReply.model_fields))
+        return PartReply.of(whole | {"files": await caller.service.files(run.id)}, args.part, args.offset)
     return RunReply.of(run)
 
 
-@TOOLS.add(destructive=True)
+@TOOLS.add(Effect.REPLACES)
 async def cancel_run(caller: Caller, args: OfRun) -> RunReply:
     """End a queued or running run and all its processes. What it has written is kept."""
     return RunReply.of(await caller.service.cancel(args.run_id, progress=caller.progress))
 
 
-@TOOLS.add(read_only=True)
+@TOOLS.add(Effect.SYNCS)
 async def read(caller: Caller, args: ReadArguments) -> TextReply:
     """A few thousand characters of a run's log, note, source or file; or, with no run_id, of a file in the
-    workspace or an experiment's source."""
+    workspace or an experiment's source. A run is first updated as by run_status."""
     run = await caller.service.status(args.run_id) if args.run_id else None
     piece = read_piece(caller.service.workspace, run, args.what, args.path, args.offset, caller.guard)
     more = f"Call read with offset={piece['end']} for what follows."
-    return TextReply(next=more if piece["end"] < piece["bytes"] else "This is its end.", **piece)
+    last = "This is its end." + " Call read with offset=0 for its start." * piece.pop("is_tail", False)
+    return TextReply(next=more if piece["end"] < piece["bytes"] else last, **piece)
 
 
-@TOOLS.add(read_only=True)
-async def analyze(caller: Caller, args: AnalyzeArguments) -> AnalysisReply:
+@TOOLS.add(Effect.SYNCS)
+async def analyze(caller: Caller, args: AnalyzeArguments) -> AnalysisReply | PartReply:
     """Facts and ranked advice from a saved torch trace, Nsight export, or the output of nvidia-smi, rocm-smi,
     amd-smi, seff or jobstats. Uses no GPU."""
     run = await caller.service.status(args.run_id) if args.run_id else None
     found = await caller.service.analyze(find_file(caller.service.workspace, run, "file", args.path, caller.guard))
-    found["facts"] = {
-        key: value[:8] if isinstance(value, list) else value
-        for key, value in found["facts"].items()
-        if key not in ("top_down", "bottom_up")
-    }
     found["advice"] = [
         {key: value for key, value in tip.items() if value and not key.endswith("_zh")} for tip in found["advice"]
     ]
-    return AnalysisReply(next="Gains overlap: mend the first, then measure again. Lists stop at 8 items.", **found)
+    return PartReply.of(found, args.part, args.offset) if args.part else AnalysisReply.of(found)
 
 
-@TOOLS.add()
-async def compare_runs(caller: Caller, args: CompareArguments) -> ComparisonReply:
+@TOOLS.add(Effect.RUNS)
+async def compare_runs(caller: Caller, args: CompareArguments) -> ComparisonReply | PartReply:
     """Is B really better than A? For each finding: the ratio B/A, its interval, and better, worse, same or unclear.
     Two stored runs are free, but get only a ratio and what differed. Two experiments, files or parameter sets spend
     GPU time on 12 or 36 runs. Never repeat one to get another verdict."""
-    options = args.model_dump(exclude={"a", "b"}, exclude_unset=True)
+    options = args.model_dump(exclude={"a", "b", *Part.model_fields}, exclude_unset=True)
     if caller.deadline_s:
         longest_s = max(caller.deadline_s - _REPLY_S, caller.deadline_s / 2)
         options["wait_s"] = longest_s if args.wait_s is None else min(args.wait_s, longest_s)
     found = await caller.service.compare(args.a, args.b, progress=caller.progress, guard=caller.guard, **options)
-    return ComparisonReply.of(found)
+    return PartReply.of(found.as_json(), args.part, args.offset) if args.part else ComparisonReply.of(found)
 
 
-@TOOLS.add(read_only=True)
+@TOOLS.add(Effect.READS)
 async def search_notebook(caller: Caller, args: SearchArguments) -> SearchReply:
     """Search earlier findings and notes, the user's own words included. Free: call it before spending GPU time,
     since the answer may be known."""
-    found = await caller.service.search(args.text, args.limit, guard=caller.guard)
+    found = await caller.service.search(args.text, min(args.offset + args.limit, MAX_HITS), guard=caller.guard)
     # `text` has the findings in fewer characters.
     hits = [{key: value for key, value in hit.items() if value and key != "findings"} for hit in found["hits"]]
     step = "Call read with a hit's path for more. Check its device before relying on it."
-    return SearchReply(next=step if hits else "Try other words, or list_experiments.", total=found["total"], hits=hits)
+    step = step if hits else "Try other words, or list_experiments."
+    step += f" Only the best {MAX_HITS} can be listed: add words." * (found["total"] > MAX_HITS)
+    known = min(found["total"], MAX_HITS)
+    return SearchReply(next=step, total=found["total"], hits=hits[args.offset :], offset=args.offset, known=known)

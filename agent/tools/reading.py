@@ -19,6 +19,7 @@ from agent.workspace import Workspace
 
 # As JSON. MCP sends a reply twice, as text and as structure, and both together should stay short.
 PIECE_CHARS = 3000
+MAX_NAMED = 20
 MARGIN_BYTES = 2**14  # More than any secret with its name.
 
 
@@ -44,7 +45,7 @@ def read_piece(
         text = "\n".join(logs.shown_lines(data, 200))[-PIECE_CHARS:]
         while _too_long(text):
             text = text[len(text) // 8 :]
-        return {"text": text, "end": size, "bytes": size}
+        return {"text": text, "end": size, "bytes": size, "is_tail": True}
     while True:
         if start + len(data) < size:  # End on a line, or failing that on a character.
             data = data[: data.rfind(b"\n") + 1] or re.sub(rb"[\xc0-\xff][\x80-\xbf]{0,3}\Z", b"", data)
@@ -85,7 +86,9 @@ def _of_run(workspace: Workspace, run: Run, what: str, name: str | None) -> Path
     fixed = {"log": folder / "log.txt", "note": folder / "note.md", "source": folder / "source" / run.source.script}
     path = fixed.get(what) or files.get(name or "")
     if path is None or not path.is_file():
-        hint = f"Its files: {', '.join(list(files)[:20]) or 'none'}." if what == "file" else f"It is {run.state}."
+        more = ' For the rest, call run_status with part="files".' * (len(files) > MAX_NAMED)
+        names = ", ".join(list(files)[:MAX_NAMED]) or "none"
+        hint = f"Its files: {names}.{more}" if what == "file" else f"It is {run.state}."
         raise UsageError("not_found", f"Run {run.id} has no {what} {name or 'yet'}.", hint)
     return path
 

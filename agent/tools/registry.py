@@ -4,6 +4,7 @@ import asyncio
 import json
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from inspect import getdoc
 from typing import Any, TypeVar, get_type_hints
 
@@ -30,6 +31,15 @@ class Caller:
     max_chars: int = 7000
 
 
+class Effect(Enum):
+    """The most that a call can change. MCP clients decide by it whether to ask the user."""
+
+    READS = auto()  # Nothing, and it connects to no host.
+    SYNCS = auto()  # It brings our copies, and the pages made from them, up to date with a host. Nothing is lost.
+    REPLACES = auto()  # It may replace or end something for good. A second call changes nothing more.
+    RUNS = auto()  # It starts a script, which can do whatever its account can.
+
+
 Handler = TypeVar("Handler", bound=Callable[[Caller, Any], Awaitable[Reply]])
 
 
@@ -39,8 +49,7 @@ class Tool:
     description: str
     arguments: type[Strict]
     handler: Callable[[Caller, Any], Awaitable[Reply]]
-    read_only: bool
-    destructive: bool
+    effect: Effect
 
     @property
     def schema(self) -> dict[str, Any]:
@@ -53,7 +62,7 @@ class Tool:
             raise UsageError("secret", "A call cannot hold a secret's placeholder.", "Resume the run, or ask the user.")
         with storage_errors():
             reply = await self._within_deadline(caller, validate(self.arguments, arguments, "arguments", self.name))
-        return _for(caller, _english(reply.model_dump(mode="json")))
+        return _for(caller, _english(reply.model_dump(mode="json")), reply.rest)
 
     async def _within_deadline(self, caller: Caller, arguments: Strict) -> Reply:
         try:
@@ -70,12 +79,12 @@ class Tool:
 
 
 class Registry(dict[str, Tool]):
-    def add(self, read_only: bool = False, destructive: bool = False) -> Callable[[Handler], Handler]:
+    def add(self, effect: Effect) -> Callable[[Handler], Handler]:
         """Register a function: its docstring describes the tool, and its `args` annotation is the schema."""
 
         def register(handler: Handler) -> Handler:
             name, description = handler.__name__, " ".join((getdoc(handler) or "").split())
-            self[name] = Tool(name, description, get_type_hints(handler)["args"], handler, read_only, destructive)
+            self[name] = Tool(name, description, get_type_hints(handler)["args"], handler, effect)
             return handler
 
         return register
@@ -98,14 +107,16 @@ class Registry(dict[str, Tool]):
             return _for(caller, {**run, "error": problem}), True
 
 
-def _for(caller: Caller, reply: dict[str, Any]) -> dict[str, Any]:
-    """Masked for a model, then shortened until it fits, with the shortened fields named in `truncated`."""
+def _for(caller: Caller, reply: dict[str, Any], rest: Callable[[dict[str, Any]], str] = lambda _: "") -> dict[str, Any]:
+    """Masked for a model, then shortened until it fits. `truncated` names what was, and `next` how to get the rest."""
     reply = masked(reply, known_secrets(caller.service.workspace)) if caller.guard else reply
-    while _size(reply) > caller.max_chars:
+    while True:
+        whole = reply | {"next": f"{reply['next']} {more}"} if (more := rest(reply)) else reply
+        if _size(whole) <= caller.max_chars:
+            return whole
         key = max(reply, key=lambda key: _size(reply[key]))
         reply[key] = _shorter(reply[key])
         reply["truncated"] = sorted({*reply.get("truncated", []), key})
-    return reply
 
 
 def _shorter(value: Any) -> Any:
@@ -113,6 +124,8 @@ def _shorter(value: Any) -> Any:
         key = max(value, key=lambda key: _size(value[key]))
         long_enough = _size(value[key]) > 100 and isinstance(value[key], str | list | dict)
         return {**value, key: _shorter(value[key])} if long_enough else dict(list(value.items())[:-1])
+    if isinstance(value, list) and len(value) == 1 and _size(value) > 100:  # An empty page would never move on.
+        return [_shorter(value[0])]
     return value[: len(value) * 3 // 4]
 
 
