@@ -9,6 +9,7 @@ import click
 
 from agent.cli.common import Session, command, print_json, terminal
 from agent.errors import LabError, UsageError
+from agent.workspace import is_workspace
 
 if TYPE_CHECKING:
     from agent.chat.session import Chat
@@ -93,13 +94,17 @@ def serve(session: Session, port: int | None, bind: str, hosts: tuple[str, ...])
 @click.option("--dir", "folder", metavar="DIR", help="A skills folder. Default: .claude/skills in the workspace.")
 @click.option("--force", is_flag=True, help="Replace a SKILL.md that differs.")
 def install(session: Session, folder: str | None, force: bool) -> None:
-    """Write the SKILL.md that teaches a coding agent the triggers."""
-    from agent.skill import install_skill
+    """Teach a coding agent the triggers, and have Claude Code load MEMORY.md."""
+    from agent.skill import install_rule, install_skill
 
-    path = install_skill(
-        Path(folder).expanduser().absolute() if folder else session.workspace.root / ".claude/skills", force
-    )
-    session.show({"path": str(path)}, lambda: click.echo(f"Wrote {path}"))
+    root = session.workspace.root
+    path = install_skill(Path(folder).expanduser().absolute() if folder else root / ".claude/skills", force)
+    if folder and not is_workspace(root):  # A skill for every project is installed from anywhere.
+        rule, said = None, "To have MEMORY.md loaded too, run `gpu-experiment skill install` in your workspace."
+    else:
+        rule = str(install_rule(session.workspace))
+        said = f"Wrote {rule}, which has Claude Code load MEMORY.md when it starts in {root}."
+    session.show({"path": str(path), "rule": rule}, lambda: click.echo(f"Wrote {path}\n{said}"))
 
 
 COMMANDS = (chat, serve, click.Group("skill", [install], help="Install the agent skill."))

@@ -1,5 +1,6 @@
-"""MEMORY.md's block, which an agent reads in every conversation. So it has a budget, and comes first in the file."""
+"""MEMORY.md's block, which agents are given in every conversation. So it has a budget, and comes first in the file."""
 
+import re
 from bisect import bisect_left
 from functools import partial
 from pathlib import Path
@@ -15,6 +16,8 @@ from agent.workspace import Workspace
 MAX_LINES, MAX_BYTES = 96, 11_800
 # Findings a line, from the roomiest form to the tightest.
 _DETAIL = (HEADLINES, 4, 2, 1)
+# An escape or a code span, which stay; or an @ that Claude Code would take for the import of a file.
+_IMPORT = re.compile(r"\\.|(`+).*?(?<!`)\1(?!`)|(?P<at>(?<![A-Za-z0-9])@(?=\S))")
 
 
 class _Leading(Sheet):
@@ -43,7 +46,8 @@ def memory_sheets(workspace: Workspace, index: Index, render: Render) -> list[Sh
             for entry, note in found[:count]
         ]
         complete = count == len(found) and detail == HEADLINES
-        return render("memory.md.j2", page, lang, lines=lines, omitted=len(found) - count, complete=complete)
+        body = render("memory.md.j2", page, lang, lines=lines, omitted=len(found) - count, complete=complete)
+        return _IMPORT.sub(lambda match: r"\@" if match["at"] else match[0], body)
 
     def too_long(body: str) -> bool:
         return body.count("\n") >= MAX_LINES or len(body.encode(errors="replace")) > MAX_BYTES
