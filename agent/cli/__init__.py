@@ -7,6 +7,7 @@ from typing import NoReturn
 
 import click
 
+from agent import require_unix
 from agent.cli import agents, analyze, box, compare, health, hosts, lab, notebook, runs, search, start, sweep
 from agent.cli.common import Session, print_json
 from agent.errors import LabError, UsageError, storage_errors
@@ -39,6 +40,7 @@ def cli(session: Session, workspace: str | None) -> None:
 
     Start with: gpu-experiment run gpu_cuda_graph_deep
     """
+    require_unix()
     session.workspace_option = workspace
 
 
@@ -85,5 +87,5 @@ def _fail(session: Session, error: LabError) -> int:
     if session.json:
         print_json(error.as_json())
     else:
-        print(error.message, error.hint, sep="\n", file=sys.stderr)
+        print(error.message, error.hint, sep=" " if error.kind == "platform" else "\n", file=sys.stderr)
     return error.exit_status
