@@ -5,7 +5,7 @@ import tomllib
 
 import pytest
 
-from agent.errors import UsageError
+from agent.errors import LabError, UsageError
 from agent.hosts.ssh_line import parse_ssh_line
 from support import eventually
 from support.sshd import PASSWORD, UID, free_port, keygen
@@ -28,7 +28,10 @@ def which_environment(user):
     return user.read(f"{user.json('run', 'which.py')['dir']}/log.txt").strip()
 
 
-def test_the_password_is_typed_once_and_the_next_rental_is_the_same_command(user, box):
+@pytest.mark.parametrize("config", ["", pytest.param("IdentityFile ~/.ssh/missing", marks=pytest.mark.slow)])
+def test_the_password_is_typed_once_and_the_next_rental_is_the_same_command(user, box, config):
+    """With a config that asyncssh cannot apply, it all goes through the system's ssh."""
+    user.write("../home/.ssh/config", config)
     lay_out_conda(box, bare=None, old="2.9.1+cu117", myconda="2.10.0")
     answers = [("Password for", PASSWORD), ("Which conda", ""), ("Install a key", "")]
     shown = user.converse("host", "add", "a16", box.line, "--device", "cpu", answers=answers)
@@ -80,6 +83,39 @@ def test_a_box_that_is_off_can_be_added_from_the_a16_example(user):
     assert (added["reachable"], added["problem"]["kind"]) == (False, "offline")
     profile = tomllib.loads(user.read("hosts/a16.toml"))
     assert (profile["address"], profile["port"], profile["env"]) == ("127.0.0.1", port, {"HF_HUB_OFFLINE": "1"})
+
+
+def test_runpods_proxy_is_refused_by_name_with_the_line_to_use(user):
+    user.write("../home/.ssh/config", "ProxyCommand false")  # Whatever happens, no connection is made.
+    refusal = user.error("host", "add", "pod", "ssh made-up@ssh.runpod.io -i ~/.ssh/id_ed25519")
+    assert refusal["kind"] == "terminal_only" and "SSH over exposed TCP" in refusal["hint"]
+    assert not (user.root / "hosts/pod.toml").exists()
+
+
+async def test_runpods_proxy_is_named_behind_an_alias_too(user, service):
+    user.write("../home/.ssh/config", "Host pod\nHostName ssh.runpod.io\nProxyCommand false")
+    user.profile("pod", address="pod")
+
+    with pytest.raises(LabError, match=r"only opens a terminal.*host add pod"):
+        await service.exec("true", "pod")
+
+
+@pytest.mark.parametrize("client", ["asyncssh", pytest.param("openssh", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("says", "kind"),
+    [
+        ("Error: Your SSH client has no PTY", "terminal_only"),
+        pytest.param("Log in as ubuntu, not as root", "shell", marks=pytest.mark.slow),
+    ],
+)
+def test_a_host_that_runs_no_command_is_quoted(user, box, client, says, kind):
+    box.restart(ForceCommand=f"echo {says}")
+
+    added = user.json("host", "add", "box", box.line, "--client", client)
+
+    assert (added["reachable"], added["problem"]["kind"]) == (False, kind) and says in added["problem"]["message"]
+    refusal = user.error("check", "box", status=3)
+    assert says in refusal["message"] and ("exposed TCP" in refusal["hint"]) == (kind == "terminal_only")
 
 
 def boot(box, volume=None, runpod=True, container=True):
@@ -179,6 +215,7 @@ def test_a_bad_ssh_line_is_refused_without_being_repeated(line):
     ("line", "said"),
     [
         (r"ssh -i C:\Users\me\key root@a", "Windows path"),
+        ("ssh -o StrictHostKeyChecking=yes root@a", "put it in ~/.ssh/config"),
         ("ssh -P 2222 root@a", "takes -p"),
         ("ssh -p 1 root@a:2", "different ports"),
         ("ssh root@a 密码：hunter2", "holds a password"),

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from agent import LabError, Service
-from agent.hosts import channel, openssh
+from agent.hosts import channel, ssh_config
 from support import eventually, need
 from support.proxy import Proxy
 from support.sshd import OTP_CODE, PASSWORD, USER, free_port, keygen
@@ -39,16 +39,20 @@ def test_a_second_factor_is_typed_once(user, box, typed):
     assert box.log.count("Accepted") == 1 and PASSWORD not in shown
 
 
-def test_a_lost_login_is_not_asked_for_again_in_mid_run(user, box):
+@pytest.mark.parametrize("second_factor", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_lost_login_is_not_asked_for_again_in_mid_run(user, box, second_factor):
+    """A typed password is used again. A code cannot be."""
+    if second_factor:
+        need(list(Path("/usr/lib").glob("*/security/pam_oath.so")), "libpam-oath")
+        box.restart(one_time_code=True, **INTERACTIVE_ONLY)
     user.profile("box", password_env=None)
-    user.write(
-        "hello.py",
-        "import os, signal; print('cutting'); os.system('pkill -u $(id -u) sshd')\nimport time; time.sleep(600)",
-    )
+    user.write("hello.py", "import os, time; os.system('pkill -u $(id -u) sshd'); time.sleep(1)")
 
-    shown = user.converse("run", "hello.py", answers=[("password", PASSWORD)], status=3)
+    answers = [("Password for", PASSWORD)] + [("One-time", OTP_CODE)] * second_factor
+    shown = user.converse("run", "hello.py", answers=answers, status=3 * second_factor)
 
-    assert shown.count("password:") == 1 and "gpu-experiment wait" in shown
+    assert shown.count("Password for") == 1 and box.log.count("Accepted") == 2 - second_factor
+    assert ("gpu-experiment wait" in shown) == second_factor
 
 
 @pytest.mark.slow
@@ -122,7 +126,7 @@ async def test_a_master_that_died_before_the_command_is_replaced(own_master, ser
 
 @pytest.mark.slow
 async def test_slow_start_up_files_do_not_cost_the_users_master(user, box, own_master, service):
-    box.write(".bashrc", f"sleep {2 * openssh.CONNECT_TIMEOUT_S + 1}")
+    box.write(".bashrc", f"sleep {2 * ssh_config.CONNECT_TIMEOUT_S + 1}")
 
     assert (await service.run("hello.py")).state == "succeeded" and box.log.count("Accepted") == 1
 

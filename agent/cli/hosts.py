@@ -118,12 +118,12 @@ def trust(session: Session, name: str) -> None:
     import asyncio
 
     from agent.hosts.profile import load_profile
-    from agent.hosts.ssh import Ssh
+    from agent.hosts.ssh_client import trust_host
 
     profile = load_profile(session.workspace, name)
     if profile.kind != "ssh":
         raise UsageError("profile", f"Host {name} is not reached over SSH, so it has no key.", "Name an SSH host.")
-    fingerprint = asyncio.run(Ssh(session.workspace, profile, terminal(), {}).trust())
+    fingerprint = asyncio.run(trust_host(session.workspace, profile, terminal(), {}))
     session.show({"name": name, "fingerprint": fingerprint}, lambda: click.echo(f"{name} is trusted: {fingerprint}"))
 
 

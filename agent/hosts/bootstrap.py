@@ -14,7 +14,7 @@ from agent.errors import HostError, LinkLost
 from agent.hosts.conda import DEFINE_CONDA
 from agent.hosts.profile import Profile
 from agent.hosts.slurm import DEFINE_MODULE, quoted_path
-from agent.hosts.transport import MAX_NOISE_BYTES, Pipe, Transport
+from agent.hosts.transport import MAX_NOISE_BYTES, Pipe, Transport, refuse_terminal_only
 
 TIMEOUT_S = 90
 OLDEST_PYTHON = (3, 9)
@@ -119,11 +119,14 @@ async def _greet(pipe: Pipe, profile: Profile, nonce: str) -> None:
         if (int(version[1]), int(version[2])) < OLDEST_PYTHON:
             raise HostError("python", f"{host} has Python {version[1]}.{version[2]}, but 3.9 or newer is needed.", find)
         return
-    said = await pipe.last_words()
+    # Once our script runs, all that is printed goes to standard error.
+    said = await pipe.last_words(b"" if stage else heard)
+    if not stage:
+        refuse_terminal_only(said, profile.name)
     if stage == "no-python":
         raise HostError("python", f"{host} has no {worker_python(profile)!r} on its PATH.", find)
     if stage == "setup-failed":
-        hint = f'Mend `setup` in {where}. For conda: setup = "source /path/to/conda/bin/activate NAME"'
+        hint = f'Fix `setup` in {where}. For conda: setup = "source /path/to/conda/bin/activate NAME"'
         raise HostError("setup", f"{host}: `setup` failed. It said: {said}", hint)
     if silent:
         message = f"{host} did not start Python within {TIMEOUT_S} s. It said: {said}"

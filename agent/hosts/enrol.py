@@ -16,11 +16,12 @@ from agent.config import edit_toml, read_text
 from agent.errors import HostError, UsageError, suggest
 from agent.files import locked, write_atomically
 from agent.hosts.conda import Environment, environments_with_torch
-from agent.hosts.login import is_encrypted
+from agent.hosts.login import is_encrypted, public_text
 from agent.hosts.openssh import OpenSsh
-from agent.hosts.pool import ssh_transport
 from agent.hosts.profile import Profile, parse_profile, profile_path
+from agent.hosts.refusals import UntrustedKey
 from agent.hosts.ssh import Ssh
+from agent.hosts.ssh_client import log_in, trust_host
 from agent.hosts.ssh_line import parse_ssh_line
 from agent.hosts.transport import Ask, Transport, agrees, output_of
 from agent.workspace import Workspace
@@ -80,7 +81,7 @@ class Enrolment:
                 ):
                     profile = await self._install_key(ssh, profile)
                 elif ssh.used_password and profile.key:
-                    self._warnings.append("This box does not know the profile's key. Add --install-key to mend that.")
+                    self._warnings.append("This box does not know the profile's key. Add --install-key to fix that.")
             finally:
                 await ssh.close()
         except HostError as error:
@@ -109,15 +110,14 @@ class Enrolment:
         return profile
 
     async def _connect(self, profile: Profile) -> "Ssh | OpenSsh":
-        ssh = ssh_transport(self._workspace, profile, self._ask, self._typed)
+        login = self._workspace, profile, self._ask, self._typed
         try:
-            await ssh.connect()
+            return await log_in(*login)
         except HostError as error:
-            if error.kind != "host_key_changed" or not agrees(self._ask, f"{error.message} Trust it?"):
+            if not isinstance(error, UntrustedKey) or not agrees(self._ask, f"{error.message} Trust it?"):
                 raise
-            await Ssh(self._workspace, profile, self._ask, self._typed).trust()
-            await ssh.connect()
-        return ssh
+        await trust_host(*login)
+        return await log_in(*login)
 
     async def _choose_workdir(self, ssh: Transport, profile: Profile) -> Profile:
         """The comment tells a workdir that was chosen for the last rental from one that the user set or edited."""
@@ -166,12 +166,13 @@ class Enrolment:
         key = profile.key if profile.key and usable else OUR_KEY
         public = _public_key(self._workspace.root / Path(key).expanduser())
         await output_of(ssh, _AUTHORIZE.format(key=shlex.quote(public)))
-        keyed = profile.model_copy(update={"key": key, "password_env": None, "password_command": None})
+        # A login of its own: a shared one would prove nothing.
+        alone = {"client": "asyncssh", "password_env": None, "password_command": None}
+        keyed = profile.model_copy(update={"key": key, **alone})
         # Jump hosts may still need what was typed for them.
         typed = {where: answer for where, answer in self._typed.items() if where != profile.endpoint}
-        trial = Ssh(self._workspace, keyed, None, typed)
         try:
-            await trial.connect()
+            trial = await log_in(self._workspace, keyed, None, typed)
         except HostError:
             self._warnings.append("The host does not accept the new key, so it will go on needing the password.")
             return profile
@@ -213,4 +214,4 @@ def _public_key(path: Path) -> str:
         with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
             file.write(key.export_private_key())
         key.write_public_key(f"{path}.pub")
-    return " ".join(asyncssh.read_private_key(path).export_public_key().decode().split()[:2])
+    return public_text(asyncssh.read_private_key(path))

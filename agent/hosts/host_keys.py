@@ -1,66 +1,143 @@
-"""Host keys: trusted on first use, and refused once they change or are revoked.
+"""Host keys. ssh's own files and settings decide; where ssh would ask about a new host, its key is trusted.
 
-They are kept in the workspace's `hosts/known_hosts`. The user's own known_hosts is read, never written.
+Such keys are kept in the workspace's `hosts/known_hosts`. ssh's files are read, never written.
 """
 
-from collections.abc import Iterable
+import base64
+import hashlib
+import hmac
+import os
+import re
+import shlex
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Final, Literal
+from typing import NamedTuple
 
-import asyncssh
-
+from agent.errors import HostError
 from agent.files import locked, write_atomically
+from agent.hosts.refusals import UntrustedKey, revoked_key, title
+from agent.hosts.ssh_config import Hop
 from agent.workspace import Workspace
 
-# Places in what asyncssh's `match` returns.
-_TRUSTED: Final = 0
-_REVOKED: Final = 2
+# The comment on a key that the user accepted by name. Only such a key overrules one in ssh's files.
+_BY_THE_USER = "host-trust"
+_OFF = ("no", "off", "false")
+_ENTRY = re.compile(r"\s*(@\S+\s+)?([^#\s]\S*)\s+(\S+)\s+(AAAA[A-Za-z0-9+/]+=*)(?:\s+(.*))?")
 
 
-def _label(server: asyncssh.SSHClientConnectionOptions) -> str:
-    host = server.host_key_alias or server.host
-    return host if server.port == 22 else f"[{host}]:{server.port}"
-
-
-def _lines(path: Path) -> list[str]:
-    return path.read_text("utf-8", errors="replace").splitlines() if path.is_file() else []
-
-
-def _keys(
-    lines: Iterable[str], server: asyncssh.SSHClientConnectionOptions, which: Literal[0, 2]
-) -> list[asyncssh.SSHKey]:
-    keys: list[asyncssh.SSHKey] = []
-    for line in lines:
-        with suppress(ValueError):  # One damaged line must not hide the rest.
-            # By label, since asyncssh would fall back from a rental's port to port 22's key.
-            keys += asyncssh.import_known_hosts(line).match(_label(server), "", None)[which]
-    return keys
+class Entry(NamedTuple):
+    marker: str
+    key: str  # "TYPE BASE64"
+    comment: str
 
 
 class HostKeys:
-    def __init__(self, workspace: Workspace) -> None:
-        self._path = workspace.hosts / "known_hosts"
+    """What is known of one server's key."""
 
-    def trusted(self, server: asyncssh.SSHClientConnectionOptions) -> list[asyncssh.SSHKey]:
-        """Ours win, so that `host trust` is enough even when the user's file has an older rental's key."""
-        for path in self._files(server):
-            if keys := _keys(_lines(path), server, _TRUSTED):
-                return keys
-        return []
+    def __init__(self, workspace: Workspace, hop: Hop) -> None:
+        settings, self._profile, self._path = hop.settings, hop.profile, workspace.hosts / "known_hosts"
+        name = settings["hostname"] if settings["port"] == "22" else f"[{settings['hostname']}]:{settings['port']}"
+        self.label = settings.get("hostkeyalias", name).lower()
+        user_files = _paths(settings["userknownhostsfile"])
+        theirs = list(entries([*user_files, *_paths(settings["globalknownhostsfile"])], self.label))
+        ours = list(entries([self._path], self.label))
+        self.revoked = [entry.key for entry in ours + theirs if entry.marker == "@revoked"]
+        self.has_authority = any(entry.marker == "@cert-authority" for entry in theirs)
 
-    def revoked(self, server: asyncssh.SSHClientConnectionOptions) -> list[asyncssh.SSHKey]:
-        """From every file: a key that was trusted here may since have been stolen."""
-        lines = (line for path in self._files(server) for line in _lines(path))
-        return _keys((line for line in lines if line.lstrip().startswith("@revoked")), server, _REVOKED)
+        checking = settings["stricthostkeychecking"]
+        self.is_strict = checking in ("yes", "true")
+        pinned = [entry.key for entry in theirs if not entry.marker]
+        # ssh has a way to verify this host, so a key that fails it is not merely a new one.
+        verifiable = checking == "ask" and (self.has_authority or "knownhostscommand" in settings)
+        # As SkyPilot and dstack set it for boxes that come and go.
+        forgets = checking != "ask" and not user_files
+        overruled = any(entry.comment == _BY_THE_USER for entry in ours)
+        self._uses_ours = not (self.is_strict or forgets) and (overruled or not (pinned or verifiable))
 
-    def _files(self, server: asyncssh.SSHClientConnectionOptions) -> list[Path]:
-        user_files: Any = server.config.get("UserKnownHostsFile", ["~/.ssh/known_hosts"])
-        return [self._path, *(Path(name).expanduser() for name in user_files)]
+        self.known = pinned + [entry.key for entry in ours if self._uses_ours and not entry.marker]
+        self.checking = "yes" if self.is_strict or verifiable else "no" if checking in _OFF else "accept-new"
+        # ssh writes to the first.
+        self.files = [self._path if self._uses_ours else Path(os.devnull), *user_files]
 
-    def remember(self, server: asyncssh.SSHClientConnectionOptions, key: asyncssh.SSHKey) -> None:
-        label = _label(server)
+    @property
+    def accepts_new(self) -> bool:
+        return self.checking != "yes" and not self.known
+
+    def in_order(self, algorithms: Iterable[str]) -> list[str]:
+        """The known keys' types first, then the rest: a new rental may have no key of the old type."""
+        types = {key.split()[0] for key in self.known}
+        return sorted(algorithms, key=lambda name: re.sub(r"rsa-sha2-\d+", "ssh-rsa", name) not in types)
+
+    def remember(self, key: str) -> None:
+        if self._uses_ours:
+            self._write(key)
+
+    def trust(self, key: str) -> None:
+        if key in self.revoked:
+            raise revoked_key(self._profile)
+        if self.is_strict and key not in self.known:
+            raise self.refusal(fingerprint(key))
+        self._write(f"{key} {_BY_THE_USER}")
+
+    def _write(self, entry: str) -> None:
         with locked(self._path.parent):
-            others = [line for line in _lines(self._path) if line.split()[:1] != [label]]
-            entry = f"{label} {' '.join(key.export_public_key().decode().split()[:2])}"
-            write_atomically(self._path, "\n".join([*others, entry]) + "\n")
+            others = [line for line in _lines(self._path) if re.split(r"[\s,]", line.lower())[0] != self.label]
+            write_atomically(self._path, "\n".join([*others, f"{self.label} {entry}"]) + "\n")
+
+    def refusal(self, shown: str | None, changed: bool = False) -> HostError:
+        """`shown` is the fingerprint of the key that was refused."""
+        profile, changed = self._profile, changed or bool(self.known)
+        what = "the host key has changed" if changed else "its host key is not known, or its certificate is not valid"
+        message = f"{title(profile)}: {what}." + (f" It now shows {shown}." if shown else "")
+        hint = f"If it is a new rental or was reinstalled, run: gpu-experiment host trust {profile.name}"
+        if self.is_strict:
+            remove = f"remove the old key with `ssh-keygen -R {shlex.quote(self.label)}`, and " * changed
+            add = f"accept this one with `ssh -o StrictHostKeyChecking=ask ssh://{profile.endpoint}`"
+            hint = f"Your SSH config has StrictHostKeyChecking yes. Check the key with the host's owner, {remove}{add}."
+        error = HostError if self.is_strict else UntrustedKey
+        return error("host_key_changed" if changed else "host_key_unknown", message, hint)
+
+
+def fingerprint(key: str) -> str:
+    digest = hashlib.sha256(base64.b64decode(key.split()[1])).digest()
+    return f"SHA256:{base64.b64encode(digest).decode().rstrip('=')}"
+
+
+def entries(files: Iterable[Path], label: str) -> Iterator[Entry]:
+    """The lines of known_hosts files that are about `label`. A damaged one is passed over."""
+    for line in (line for path in files for line in _lines(path)):
+        if (entry := _ENTRY.fullmatch(line)) and _matches(entry[2], label):
+            yield Entry((entry[1] or "").strip(), f"{entry[3]} {entry[4]}", entry[5] or "")
+
+
+def _matches(names: str, label: str) -> bool:
+    if names.startswith("|1|"):
+        with suppress(ValueError):
+            salt, digest = map(base64.b64decode, names.split("|")[2:])
+            return hmac.digest(salt, label.encode(), "sha1") == digest
+        return False
+    found = [name for name in names.lower().split(",") if _fits(name.removeprefix("!"), label)]
+    return bool(found) and not any(name.startswith("!") for name in found)
+
+
+def _fits(pattern: str, label: str) -> bool:
+    """Only * and ? are wildcards: brackets are part of a name with a port."""
+    if "*" not in pattern and "?" not in pattern:
+        return pattern == label
+    return bool(re.fullmatch(re.escape(pattern).replace(r"\*", ".*").replace(r"\?", "."), label))
+
+
+def _paths(setting: str) -> list[Path]:
+    """`ssh -G` joins the names with spaces, and does not quote one that has a space in it."""
+    pieces = [os.path.expanduser(piece) for piece in re.split(r" (?=[/~])", setting)]
+    names = [name for piece in pieces for name in ([piece] if os.path.exists(piece) else piece.split())]
+    return [Path(name) for name in names if name not in ("none", os.devnull)]
+
+
+def _lines(path: Path) -> list[str]:
+    """ssh too passes over a file that it cannot read."""
+    try:
+        return path.read_text("utf-8", errors="replace").splitlines()
+    except OSError:
+        return []

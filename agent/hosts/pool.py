@@ -6,34 +6,21 @@ import random
 import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 from agent.errors import HostError, LinkLost
 from agent.hosts.bootstrap import start_worker
 from agent.hosts.channel import Channel
 from agent.hosts.local import Local
 from agent.hosts.profile import Profile
-from agent.hosts.transport import Ask, Transport, TurnedAway
+from agent.hosts.refusals import TurnedAway
+from agent.hosts.transport import Ask, Transport
 from agent.workspace import Workspace
-
-if TYPE_CHECKING:
-    from agent.hosts.openssh import OpenSsh
-    from agent.hosts.ssh import Ssh
 
 T = TypeVar("T")
 # A connection that keeps dying this young has a fault that retrying will not mend.
 SHORT_LIFE_S, MAX_SHORT_LIVES = 5, 6
 TURNED_AWAY_S = 5
-
-
-def ssh_transport(workspace: Workspace, profile: Profile, ask: Ask | None, typed: dict[str, str]) -> "Ssh | OpenSsh":
-    if profile.client == "openssh":
-        from agent.hosts.openssh import OpenSsh
-
-        return OpenSsh(workspace, profile, interactive=ask is not None)
-    from agent.hosts.ssh import Ssh
-
-    return Ssh(workspace, profile, ask, typed)
 
 
 class Pool:
@@ -106,14 +93,14 @@ class Pool:
         attempt = repr(profile), os.environ.get(profile.password_env or "")
         if attempt in self._refused:
             raise HostError("password", self._refused[attempt], "It is not tried again until the profile changes.")
-        ssh = ssh_transport(self.workspace, profile, ask, self.typed)
+        from agent.hosts.ssh_client import log_in
+
         try:
-            await ssh.connect()
+            return await log_in(self.workspace, profile, ask, self.typed), {}
         except HostError as error:
             if error.kind == "password" and (attempt[1] or profile.password_command):
                 self._refused[attempt] = error.message
             raise
-        return ssh, {}
 
     async def _close(self, key: str) -> None:
         transport, channel = self._open.pop(key)

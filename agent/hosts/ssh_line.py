@@ -8,6 +8,7 @@ from typing import Any
 
 from agent.errors import UsageError
 from agent.hosts.profile import split_destination
+from agent.hosts.refusals import TERMINAL_ONLY_ADDRESSES, terminal_only
 
 # OpenSSH's options. Those that are not in _KEYS, such as port forwards, do not matter here.
 _OPTIONS = "46AaCfGgKkMNnqsTtVvXxYyB:b:c:D:E:e:F:I:i:J:L:l:m:O:o:P:p:Q:R:S:W:w:"
@@ -19,10 +20,14 @@ _PLAIN = str.maketrans("“”‘’。", "\"\"''.", "\u200b\ufeff")
 def parse_ssh_line(line: str) -> dict[str, Any]:
     """Profile keys for `ssh -p 2222 root@box` and its variants. Errors never repeat the line."""
     try:
-        return _parse(line)
+        keys = _parse(line)
     except (ValueError, getopt.GetoptError) as error:
         hint = "Paste only the command, in quotes: gpu-experiment host add NAME 'ssh -p 2222 root@box'"
         raise UsageError("ssh_line", f"The SSH line cannot be read: {error}.", hint) from error
+    if keys["address"].lower() in TERMINAL_ONLY_ADDRESSES:
+        proxy = terminal_only(keys["address"])
+        raise UsageError(proxy.kind, proxy.message, proxy.hint)
+    return keys
 
 
 def _parse(line: str) -> dict[str, Any]:
@@ -50,6 +55,8 @@ def _parse(line: str) -> dict[str, Any]:
             values[_SETTINGS[name.lower()]] = setting
         elif flag == "-F" or (flag == "-o" and name.lower() in ("proxycommand", "hostname")):
             raise ValueError("-F, ProxyCommand and HostName belong in ~/.ssh/config; then give the alias")
+        elif flag == "-o" and (name.lower(), setting.lower()) == ("stricthostkeychecking", "yes"):
+            raise ValueError("a profile cannot keep StrictHostKeyChecking=yes; put it in ~/.ssh/config")
     if "port" in values:
         if not values["port"].isdecimal():
             raise ValueError("the port is not a number")

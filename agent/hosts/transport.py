@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import os
+import re
 import signal
 from asyncio.subprocess import PIPE
 from collections.abc import Awaitable, Callable
@@ -10,21 +11,15 @@ from contextlib import suppress
 from typing import Any, Protocol
 
 from agent.errors import HostError
+from agent.hosts.refusals import terminal_only
 
 # Asks the person at the terminal: the prompt, and whether the answer is secret.
 Ask = Callable[[str, bool], str]
 _STDERR_BYTES = 2000
 _SCRIPT_TIMEOUT_S = 60
 MAX_NOISE_BYTES = 2**20
-
-
-class TurnedAway(HostError):
-    """The port hung up before the login, as sshd does at random while many are logging in."""
-
-
-def revoked_key(host: str) -> HostError:
-    hint = "Its key may have been stolen. Ask the host's owner for a new one; `host trust` does not take this one."
-    return HostError("host_key_revoked", f"{host}: its host key is marked @revoked in known_hosts.", hint)
+_BEGUN = b"\ngpu-experiment begins\n"
+_NEEDS_TERMINAL = re.compile(r"\bPTY\b|(?i:(requires?|needs?) an? (interactive )?(tty|terminal))")
 
 
 def agrees(ask: Ask | None, question: str, default: bool = False) -> bool:
@@ -96,10 +91,11 @@ class Pipe:
             with suppress(Exception):
                 await self._stdin.drain()
 
-    async def last_words(self) -> str:
-        """The end of the process's standard error, on one line."""
+    async def last_words(self, printed: bytes = b"") -> str:
+        """The end of what the process has `printed` and of its standard error, on one line."""
         await asyncio.wait([self._listener], timeout=0.5)
-        lines = self._said.decode(errors="replace").strip().splitlines()[-4:]
+        both = printed[-_STDERR_BYTES:].strip() + b"\n" + self._said.strip()
+        lines = both.decode(errors="replace").strip().splitlines()[-4:]
         return "".join(char for char in " | ".join(filter(None, lines)) if char.isprintable()) or "nothing"
 
     async def exited(self) -> bool:
@@ -146,16 +142,26 @@ async def process_pipe(command: list[str], **options: Any) -> Pipe:
     return Pipe(process.stdin, process.stdout, process.stderr, close, lambda: process.returncode)
 
 
+def refuse_terminal_only(said: str, name: str | None = None) -> None:
+    """For a host that has ended the session without running our command."""
+    if _NEEDS_TERMINAL.search(said):
+        raise terminal_only(f"Host {name}" if name else "The host", name or "NAME", said)
+
+
 async def output_of(transport: Transport, script: str) -> str:
-    """Run a short bash script. Its output may be preceded by whatever start-up files print."""
-    pipe, output = await transport.start(f"exec </dev/null\necho\n{script}"), b""
+    """Run a short bash script. Returns its output, less whatever start-up files printed before it."""
+    pipe, output = await transport.start(f"exec </dev/null\nprintf '{_BEGUN.decode()}'\n{script}"), b""
     try:
         async with asyncio.timeout(_SCRIPT_TIMEOUT_S):
             while len(output) < MAX_NOISE_BYTES and (data := await pipe.read()):
                 output += data
+        if _BEGUN not in output:
+            refuse_terminal_only(said := await pipe.last_words(output))
+            hint = "Check that the host has bash and base64, and that `ssh HOST echo ok` prints ok."
+            raise HostError("shell", f"The host accepted the login, but ran no command. It said: {said}", hint)
     except TimeoutError as error:
         message = f"The host's shell did not finish a short script in {_SCRIPT_TIMEOUT_S} s."
         raise HostError("shell", message, "Check that its start-up files do not wait for input.") from error
     finally:
         await pipe.close()
-    return output.decode(errors="replace")
+    return output.partition(_BEGUN)[2].decode(errors="replace")

@@ -12,10 +12,11 @@ def _start(work, *arguments):
 
 
 class Proxy:
-    def __init__(self, target_port, round_trip_s=0.0):
+    def __init__(self, target_port, round_trip_s=0.0, accept_after_s=0.0):
         self._server = socket.create_server(("127.0.0.1", 0))
         self.port, self._target_port = self._server.getsockname()[1], target_port
         self._round_trip_s, self._sockets, self._stalled = round_trip_s, [], set()
+        self._accept_after_s = accept_after_s
         self.connections = self.bytes_up = 0
         _start(self._accept)
 
@@ -27,7 +28,7 @@ class Proxy:
     def _connect(self, client):
         self._sockets.append(client)
         self.connections += 1
-        time.sleep(self._round_trip_s)  # TCP's own handshake.
+        time.sleep(self._round_trip_s + self._accept_after_s)  # TCP's own handshake.
         with suppress(OSError):
             server = socket.create_connection(("127.0.0.1", self._target_port))
             self._sockets.append(server)
