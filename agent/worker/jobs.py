@@ -87,9 +87,9 @@ def _sbatch(folder: RunFolder, script: Path, job: dict[str, Any], env: dict[str,
         asked = " ".join(job["flags"][1:-2] + (job["own"] or []))
         hint = f"It asked for {asked}. Change that with --cpus, --memory and so on, or in [slurm]."
         raise Refusal("rejected", f"Slurm refused the job: {said}", hint)
-    found = None if done.returncode else slurm.parse_job(done.stdout)
-    if found and job.get("cluster") and not found["cluster"]:  # A site's wrapper has cut the reply short.
-        found = None
+    job_id, cluster = slurm.parse_job_id(done.stdout), slurm.parse_cluster(done.stdout)
+    is_whole = job_id and (cluster or not job.get("cluster"))  # A site's wrapper may print the id alone.
+    found = {"id": job_id, "cluster": cluster} if is_whole and not done.returncode else None
     for attempt in range(0 if found else LOOK_UPS):  # sbatch can time out on a job that was accepted.
         time.sleep(LOOK_UP_PAUSE_S if attempt else 0)
         with contextlib.suppress(Refusal):

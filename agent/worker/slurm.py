@@ -21,6 +21,7 @@ QUEUE_FIELDS = {"id": "%i", "state": "%T", "reason": "%r", "start": "%S", "nodes
 _NODE_FIELDS = "nodehost:100,gres:1000,gresused:1000,statelong:40,partitionname:100"
 # The user's filters would hide our jobs, and an enclosing allocation would tie new jobs to itself.
 _INTERFERING = re.compile("(SQUEUE|SINFO|SACCT|SCANCEL)_|SLURM_(?!CONF)")
+_SUBMITTED = re.compile(r"^(?:Submitted batch job )?(\d+)(?:(?:;| on cluster )(\S+))?\s*$", re.MULTILINE)
 _asking = threading.Lock()
 
 
@@ -137,10 +138,12 @@ def accounted_state(job_id: str, cluster: str | None) -> str | None:
     return None
 
 
-def parse_job(text: str) -> dict[str, Any] | None:
-    """The `id` and `cluster` among whatever notices a site adds; None unless there is exactly one."""
-    found = re.findall(r"^(?:Submitted batch job )?(\d+)(?:(?:;| on cluster )([\w.-]+))?\s*$", text, re.MULTILINE)
-    if len({job_id for job_id, _ in found}) != 1:
-        return None
-    job_id, cluster = max(found)
-    return {"id": job_id, "cluster": cluster or None}
+def parse_job_id(text: str) -> str | None:
+    """The id among whatever notices a site adds; None unless there is exactly one."""
+    ids = {job_id for job_id, _ in _SUBMITTED.findall(text)}
+    return ids.pop() if len(ids) == 1 else None
+
+
+def parse_cluster(text: str) -> str | None:
+    """sbatch names the job's cluster only if it was told where to submit."""
+    return next((cluster for _, cluster in _SUBMITTED.findall(text) if cluster), None)
