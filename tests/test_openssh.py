@@ -39,6 +39,16 @@ def test_a_second_factor_is_typed_once(user, box, typed):
     assert box.log.count("Accepted") == 1 and PASSWORD not in shown
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("client", ["openssh", "asyncssh"])
+def test_a_question_in_the_servers_own_words_is_shown(user, box, client):
+    pam = "printf '%s required pam_stress.so\\n' auth account session > {0}; mount --bind {0} /etc/pam.d/sshd"
+    box.restart(prepare=pam.format(box.state / "pam"), **INTERACTIVE_ONLY)
+    user.profile("box", client=client, password_env=None)
+
+    user.converse("run", "hello.py", answers=[("STRESS Password:", PASSWORD)])
+
+
 @pytest.mark.parametrize("second_factor", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_lost_login_is_not_asked_for_again_in_mid_run(user, box, second_factor):
     """A typed password is used again. A code cannot be."""

@@ -1,8 +1,10 @@
 """If `ssh HOST` works, we work; if it refuses, we refuse. Each config is given to both, against one real server."""
 
+import re
 import shutil
 import subprocess
 import sys
+import time
 from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
@@ -10,7 +12,8 @@ from typing import NamedTuple
 import pytest
 
 from agent import LabError
-from agent.hosts import ssh_config
+from agent.hosts import openssh, ssh_config
+from agent.hosts.enrol import Enrolment
 from support import eventually, processes_with
 from support.proxy import Proxy
 from support.servers import public_folder
@@ -19,8 +22,9 @@ from support.sshd import PASSWORD, USER, Sshd, free_port, keygen
 RELAY = """#!/bin/bash
 exec 3<>"/dev/tcp/$1/$2"
 cat <&3 &
+trap "kill $!" EXIT
 [ -z "$3" ] || { sleep 0.05; for n in 1 2 3 4 5 6; do echo "tunnel: alive" >&2; sleep 0.03; done; } &
-exec cat >&3
+cat >&3
 """
 # The person at ssh's prompts: they know the password, and accept a new host unless ssh has warned them.
 PERSON = """#!/bin/sh
@@ -41,6 +45,11 @@ class Case(NamedTuple):
     password: bool = True
     said: str = ""
     needs_ssh: bool = False
+
+
+def ssh_version():
+    said = subprocess.getoutput("ssh -V")
+    return tuple(map(int, re.findall(r"\d+", said)[:2]))
 
 
 def by_key(config, outcome="ok", **more):
@@ -93,6 +102,9 @@ CASES = {
     "a key that others can read": by_key("IdentityFile {keys}/open", "login", said="permissions", needs_ssh=True),
     "a locked key": by_key("IdentityFile {keys}/locked", "login", said="needs its passphrase"),
     "Match exec": by_key(f'Match exec "test %n = far"|{KEY}', needs_ssh=True),
+    "Match localnetwork": by_key(
+        f"Match localnetwork 127.0.0.0/8|{KEY}", "ok" if ssh_version() >= (9, 4) else "profile", needs_ssh=True
+    ),
     "settings for a person's session": Case("RequestTTY force|RemoteCommand tmux|LogLevel QUIET|LocalForward 1 a:1"),
     "a proxy in the home folder": Case(RELAYED, needs_ssh=True),
     "a proxy that talks": Case(f"{RELAYED} noisy", needs_ssh=True),
@@ -196,12 +208,13 @@ async def outcome(service):
 
 def table():
     for name, case in CASES.items():
-        yield pytest.param(case, "asyncssh", id=name)
+        is_quick = case.outcome != "ok" or name in ("a new host", "an authority", "a proxy that talks", "SkyPilot")
+        yield pytest.param(case, "asyncssh", id=name, marks=[] if is_quick else pytest.mark.slow)
         for client in ("openssh", "no ssh")[: 2 - case.needs_ssh]:
             yield pytest.param(case, client, id=f"{name}, {client}", marks=pytest.mark.slow)
 
 
-@pytest.mark.parametrize(("case", "client"), table())
+@pytest.mark.parametrize(("case", "client"), list(table()))
 async def test_we_do_as_ssh_does(user, server, configure, service, monkeypatch, case, client):
     configure(case, client="openssh" if client == "openssh" else None)
     if client == "no ssh":
@@ -229,6 +242,7 @@ async def test_a_plain_config_needs_no_ssh_process_and_no_login_stays_open(user,
     eventually(lambda: set(server.processes(f"sshd: {USER}")) <= earlier, 5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("config", ["", RELAYED])
 async def test_a_proxy_or_a_link_gets_the_time_that_the_config_gives_it(
     server, configure, service, monkeypatch, config
@@ -264,6 +278,20 @@ async def test_hosts_that_differ_only_in_their_proxy_do_not_share_a_login(config
     configure(Case("ProxyCommand false"), client="openssh", workdir="~/other")
 
     assert (await outcome(service))[0] == "offline"
+
+
+@pytest.mark.slow
+async def test_host_add_goes_on_after_a_question_that_outlasts_the_login(user, configure, service, monkeypatch):
+    monkeypatch.setattr(openssh, "OWN_PERSIST", "1s")
+    configure(Case(RELAYED))
+
+    def ask(question, secret):
+        time.sleep(2.5)
+        return "y"
+
+    added = await Enrolment(service.workspace, "far", ask).add("ssh far", {}, None, None, None)
+
+    assert (added["key"], added["warnings"]) == ("~/.ssh/gpu-experiment", [])
 
 
 async def test_without_ssh_a_setting_that_only_it_can_check_is_refused(user, configure, service, monkeypatch):

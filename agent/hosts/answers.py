@@ -42,7 +42,8 @@ class Answers:
     def passphrase(self, path: str) -> str | None:
         return self._once(path, f"Passphrase for {path}: ")
 
-    async def password(self, may_ask: bool = True) -> str | None:
+    async def password(self, question: str = "Password", may_ask: bool = True) -> str | None:
+        """`question` is the server's, and is shown if it may be after something else."""
         if self.sent_password:
             return None
         profile = self.profile
@@ -51,7 +52,9 @@ class Answers:
         self.allow()
         if not password and self._ask and not may_ask:
             return None
-        password = password or self._once(profile.endpoint, f"Password for {profile.endpoint}: ")
+        where = profile.endpoint
+        prompt = f"Password for {where}: " if question.lower().rstrip(":") == "password" else f"{where}: {question} "
+        password = password or self._once(where, prompt)
         if password is None and profile.password_env:
             raise unset(profile)
         self.sent_password = password is not None

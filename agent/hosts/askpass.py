@@ -84,7 +84,7 @@ class Askpass:
         try:
             if prompt.startswith("Enter PIN") or not answers.wants_password(question, echo):
                 return answers.second_factor(question, echo)
-            password = await answers.password()
+            password = await answers.password(question)
             if password is None:
                 self.without_password = answers
             return password

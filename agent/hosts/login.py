@@ -55,9 +55,9 @@ class Login(asyncssh.SSHClient):
             self.problem = locked_key(path)
             return None
 
-    async def password_auth_requested(self) -> str | None:
+    async def password_auth_requested(self, question: str = "Password") -> str | None:
         try:
-            return None if self.problem else await self.answers.password(self._may_ask)
+            return None if self.problem else await self.answers.password(question, self._may_ask)
         except LabError as error:
             self.problem = error
             return None
@@ -79,7 +79,7 @@ class Login(asyncssh.SSHClient):
 
     async def _answer(self, prompt: str, echo: bool) -> str | None:
         if self.answers.wants_password(prompt, echo):
-            return await self.password_auth_requested()
+            return await self.password_auth_requested(prompt)
         try:
             return self.answers.second_factor(prompt, echo)
         except LabError as error:

@@ -108,6 +108,8 @@ class OpenSsh:
         return key
 
     async def start(self, script: str) -> Pipe:
+        if self._pipe and not await self._control("check"):  # It has idled out, while a person thought of an answer.
+            await self._log_in()
         pipe = await self._session(script)
         if await _was_refused(pipe):
             await asyncio.sleep(0.25)  # The server may not yet have let go of the session before this one.
