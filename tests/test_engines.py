@@ -105,7 +105,6 @@ def test_the_default_engine_and_port_are_the_clis(monkeypatch, tmp_path):
     assert find_engine(None) == Engine("tcp://localhost:2376", "the default context", tmp_path / ".docker")
 
 
-@pytest.mark.xfail(strict=True, reason="Profile.endpoint does not name the context")
 def test_a_run_is_not_lost_when_the_context_changes(user, monkeypatch):
     monkeypatch.setattr(os, "environ", {"HOME": str(user.home)})
     profile = parse_profile("d", {"image": "any"})

@@ -9,7 +9,15 @@ from agent.service import Service
 
 SLURM_INTERVAL_S, RETRY_S = 10, 15
 # Asking again after one of these could lock the account.
-_REFUSALS = ("password", "login", "host_key_changed", "host_key_revoked")
+_REFUSALS = (
+    "host_key_unknown",
+    "algorithms",
+    "terminal_only",
+    "password",
+    "login",
+    "host_key_changed",
+    "host_key_revoked",
+)
 
 
 def _gpu(gpu: dict[str, Any], *words: object) -> str:

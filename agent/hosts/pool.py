@@ -62,7 +62,7 @@ class Pool:
 
     async def _channel(self, profile: Profile, notice: Callable[[str], None], again: bool) -> Channel:
         # An edited profile gets a new connection, and calls on the old one go on undisturbed.
-        key = repr(profile)
+        key = repr(profile) + profile.endpoint
         async with self._opening[key]:
             if key in self._open and not self._open[key][1].is_open:
                 await self._close(key)

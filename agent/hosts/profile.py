@@ -21,6 +21,7 @@ from pydantic import (
 from agent.config import Strict, edit_toml, load_settings, read_toml, validate
 from agent.errors import UsageError, suggest
 from agent.files import locked, write_atomically
+from agent.hosts.engine import engine_name
 from agent.hosts.slurm import Slurm
 from agent.workspace import Workspace
 
@@ -127,7 +128,7 @@ class Profile(Strict):
             return "this machine"
         if self.kind == "docker":
             # The image and the workdir decide which volume is seen, and where.
-            return f"{self.image} with {self.workdir} on {self.engine or os.environ.get('DOCKER_HOST') or 'Docker'}"
+            return f"{self.image} with {self.workdir} on {engine_name(self.engine)}"
         address = f"[{self.address}]" if ":" in str(self.address) else self.address
         return f"{self.user + '@' if self.user else ''}{address}{f':{self.port}' if self.port else ''}"
 
