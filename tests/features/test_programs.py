@@ -198,7 +198,7 @@ def test_check_lists_a_clusters_modules(user, cluster):
     (user.shared / "modules/cuda/12.4").write_text("#%Module\n")
     user.profile("cluster", env={"MODULEPATH": f"{user.shared}/modules"})
 
-    assert "Modules: cuda/12.4" in user.type("check", "cluster").stdout
+    assert "`module load`: cuda/12.4" in user.type("check", "cluster").stdout
 
 
 async def test_commands_share_a_note_only_if_they_run_the_same_script(user, service):

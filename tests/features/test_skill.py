@@ -63,7 +63,7 @@ def test_a_runs_words_cannot_import_a_file_into_memory(user):
     assert user.json("audit")["ok"]
 
 
-@pytest.mark.slow
+@pytest.mark.claude_code
 @pytest.mark.skipif(not shutil.which("claude"), reason="needs Claude Code")
 def test_claude_code_loads_memory_and_still_loads_agents_md(user):
     sent = []

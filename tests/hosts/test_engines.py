@@ -3,15 +3,17 @@
 import os
 import shutil
 import socket
+import ssl
 import subprocess
 from contextlib import ExitStack
 
 import pytest
+import urllib3
 
 from agent import LabError
-from agent.core.engine import find_engine
+from agent.core.engine import Engine, find_engine
 from agent.core.profile import parse_profile
-from agent.hosts.transports.docker.client import connect
+from agent.hosts.transports.docker.client import _explain, connect
 from support import eventually
 from support.sshd import UID, USER, Sshd, free_port, keygen
 
@@ -164,3 +166,10 @@ def test_an_ssh_engine_works_with_one_login_or_fails_in_sshs_words(user, public,
     error = outcome(docker)
     assert error.kind == "offline"
     assert "Connection refused" in error.message
+
+
+def test_a_tls_failure_while_sending_is_named_as_tls():
+    """A TLS 1.3 server rejects a client after the handshake. This is how requests reports that, if it is sending."""
+    wrapped = urllib3.exceptions.SSLError(ssl.SSLEOFError(8, "EOF occurred in violation of protocol"))
+
+    assert _explain("Host d", Engine("tcp://127.0.0.1:2376", "DOCKER_HOST"), wrapped, None).kind == "docker_tls"

@@ -82,11 +82,13 @@ def _explain(host: str, engine: Engine, error: Exception, ssh: SshAdapter | None
     if isinstance(cause, PermissionError) and engine.address.startswith("unix://"):
         message = f"{host}: this user has no permission on the Docker engine's socket, {engine}."
         return HostError("docker_permission", message, "Run `sudo usermod -aG docker $USER`, and log in again.")
-    if isinstance(cause, ssl.SSLError) or "HTTPS server" in said:
+    # urllib3 passes on an error from sending as its own error's argument, not as its cause.
+    if any(isinstance(one, ssl.SSLError) for one in (cause, *cause.args)) or "HTTPS server" in said:
         folder = engine.certificates or Path("DOCKER_CERT_PATH")
         hint = f"Check ca.pem, cert.pem and key.pem in {folder}, and DOCKER_TLS_VERIFY or the context's TLS settings."
         return HostError("docker_tls", f"{host}: TLS failed with the Docker engine at {engine}: {said}.", hint)
     hint = "Start Docker or Podman's socket, or choose another engine with `docker context use` or `engine`."
-    if isinstance(cause, ConnectionResetError) and engine.address.startswith("tcp://"):
+    # TLS 1.3 rejects a client after the handshake, so the hang-up can arrive before the alert that explains it.
+    if isinstance(cause, ConnectionResetError | BrokenPipeError) and engine.address.startswith(("tcp://", "https://")):
         hint = "It hung up. If it uses TLS, check DOCKER_TLS_VERIFY or the context, and your client certificate."
     return HostError("offline", f"{host}: no Docker engine answers at {engine}: {said}.", hint)
