@@ -72,6 +72,8 @@ LIGHTNING = """
     fabric = Fabric(accelerator="cpu", devices=2, num_nodes=int(sys.argv[1]), strategy="ddp")
     fabric.launch()
     fabric.print("ranks", fabric.all_gather(torch.tensor(fabric.global_rank)).int().tolist())
+    fabric.barrier()
+    torch.distributed.destroy_process_group()  # Otherwise gloo's threads can abort a rank as it exits.
 """
 
 
