@@ -1,5 +1,6 @@
 """If `ssh HOST` works, we work; if it refuses, we refuse. Each config is given to both, against one real server."""
 
+import os
 import re
 import shutil
 import subprocess
@@ -281,6 +282,24 @@ async def test_hosts_that_differ_only_in_their_proxy_do_not_share_a_login(config
     configure(Case("ProxyCommand false"), client="openssh", workdir="~/other")
 
     assert (await outcome(service))[0] == "offline"
+
+
+async def test_a_master_that_expires_just_before_its_session_is_replaced(user, configure, service, monkeypatch):
+    configure(Case(RELAYED))
+    session = openssh.OpenSsh._session
+
+    async def after_the_master_has_gone(self, script):
+        monkeypatch.setattr(openssh.OpenSsh, "_session", session)
+        await self._control("exit")
+        eventually(lambda: not os.path.exists(self._socket))
+        return await session(self, script)
+
+    monkeypatch.setattr(openssh.OpenSsh, "_session", after_the_master_has_gone)
+
+    added = await HostSetup(service.workspace, "far", None).add("ssh far", {}, None, None, None)
+
+    assert openssh.OpenSsh._session is session
+    assert added["warnings"] == []
 
 
 @pytest.mark.slow

@@ -21,6 +21,7 @@ from agent.hosts.transports.ssh.transport import Ssh
 # How long an idle master stays: one that commands share, and one that a command has to itself.
 PERSIST, OWN_PERSIST = "12h", "30s"
 CONTROL_TIMEOUT_S = 30
+_REFUSED = "Session open refused"
 # Settings that are meant for a person's session. Older versions of ssh lack some.
 _NOT_INTERACTIVE = {"sessiontype": "default", "stdinnull": "no", "forkafterauthentication": "no"}
 
@@ -118,13 +119,20 @@ class OpenSsh(Ssh):
         return key
 
     async def start(self, script: str) -> Pipe:
-        if self._pipe and not await self._control("check"):  # The master timed out during a prompt.
-            await self._log_in()
         pipe = await self._session(script)
-        if await _was_refused(pipe):
+        error = await _early_error(pipe)
+        # An idle master times out, as during a prompt. Asking it first would leave a gap in which it could.
+        if error and _REFUSED not in error and not await self._control("check"):
+            await pipe.close()
+            await self._log_in()
+            pipe = await self._session(script)
+            error = await _early_error(pipe)
+        if _REFUSED in error:
+            await pipe.close()
             await asyncio.sleep(0.25)  # The server may not yet have let go of the session before this one.
             pipe = await self._session(script)
-            if await _was_refused(pipe):  # Other commands hold all of its MaxSessions, so log in separately.
+            if _REFUSED in await _early_error(pipe):  # Other commands hold all of its MaxSessions, so log in apart.
+                await pipe.close()
                 self._use_private_master()
                 await self._log_in()
                 pipe = await self._session(script)
@@ -159,11 +167,9 @@ class OpenSsh(Ssh):
             await self._control("stop")  # It takes no new sessions, and keeps the user's open ones.
 
 
-async def _was_refused(pipe: Pipe) -> bool:
-    refused = await pipe.ends_at_once(CONNECT_TIMEOUT_S) and "Session open refused" in await pipe.stderr_tail()
-    if refused:
-        await pipe.close()
-    return refused
+async def _early_error(pipe: Pipe) -> str:
+    """Return what ssh said, if the session ended at once and without output."""
+    return await pipe.stderr_tail() if await pipe.ends_at_once(CONNECT_TIMEOUT_S) else ""
 
 
 def _private_folder() -> Path:
