@@ -1,6 +1,7 @@
 import os
 import shutil
 import signal
+import subprocess
 import tempfile
 from contextlib import closing
 from pathlib import Path
@@ -166,3 +167,19 @@ def conda():
     root = Path(os.environ.get("GPU_EXPERIMENT_TEST_CONDA", "/nonexistent"))
     need((root / "envs/myconda/bin/python").exists(), "GPU_EXPERIMENT_TEST_CONDA, as .ci/run sets it")
     return root
+
+
+@pytest.fixture(scope="session")
+def release(tmp_path_factory):
+    """The released source."""
+    archive = subprocess.run(["git", "-C", CHECKOUT, "archive", "22abbdf"], capture_output=True)
+    need(archive.returncode == 0, "the project's git history")
+    folder = tmp_path_factory.mktemp("release")
+    subprocess.run(["tar", "-xC", folder], input=archive.stdout, check=True)
+    return folder
+
+
+@pytest.fixture
+def released(user, release):
+    """Options with which `user` types a command into the released version."""
+    return {"env": user.env | {"PYTHONPATH": f"{release}:{release}/experiments"}}

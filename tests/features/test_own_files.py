@@ -13,7 +13,7 @@ from agent import LabError, Service
 from agent.core.events import Progress
 from agent.core.store import RunStore
 from agent.worker.files.views import COPIED_BYTES
-from support import CHECKOUT, eventually, need, on_hosts
+from support import eventually, on_hosts
 
 LARGE = b"1" * (COPIED_BYTES + 1)
 
@@ -242,23 +242,13 @@ def test_on_idle_waits_for_the_users_own_job_and_for_the_fetch(user, keeps_disk)
     eventually(fired.exists)
 
 
-@pytest.fixture
-def earlier(user, tmp_path):
-    """The options that make `user` type a command into the first release."""
-    archive = subprocess.run(["git", "-C", CHECKOUT, "archive", "22abbdf"], capture_output=True)
-    need(archive.returncode == 0, "the project's git history")
-    (old := tmp_path / "old").mkdir()
-    subprocess.run(["tar", "-xC", old], input=archive.stdout, check=True)
-    return {"env": user.env | {"PYTHONPATH": f"{old}:{old}/experiments"}}
-
-
 @pytest.mark.slow
-def test_a_run_that_the_last_release_put_in_place_but_did_not_start_is_started(user, earlier):
+def test_a_run_that_the_last_release_put_in_place_but_did_not_start_is_started(user, released):
     fails_once = f'case "$*" in *supervisor.py*) mkdir {user.shared}/failed && exit 1;; esac'
     python = user.write(user.shared / "python", f'#!/bin/bash\n{fails_once}\nexec -a $0 {sys.executable} "$@"\n')
     python.chmod(0o755)
     user.profile("local", python=str(python))
-    user.type("run", "--command", "echo ran", "--detach", status=3, **earlier)
+    user.type("run", "--command", "echo ran", "--detach", status=3, **released)
     (folder,) = user.home.glob(".gpu-experiment/runs/2*")
     stored = user.root / "notebook/runs" / folder.name / "run.json"
     # As if the link had been lost before the client heard of the failure.
@@ -272,10 +262,10 @@ def test_a_run_that_the_last_release_put_in_place_but_did_not_start_is_started(u
 
 
 @pytest.mark.slow
-def test_a_run_and_a_data_set_of_the_last_release_are_resumed(user, earlier):
+def test_a_run_and_a_data_set_of_the_last_release_are_resumed(user, released):
     user.write("data/a", "1")
     command = f"echo old; {after(user)}cat data/a > ../ck; ln -s ../ck latest.pt; echo 2 > data/ck"
-    run = user.json("run", "--command", command, "--data", "data", "--detach", **earlier)
+    run = user.json("run", "--command", command, "--data", "data", "--detach", **released)
     assert (user.home / ".gpu-experiment/runs" / run["id"] / "spec.json").exists()
     user.open_gate()
 

@@ -377,12 +377,8 @@ def test_slurms_task_variables_describe_the_script_or_are_absent(user, cluster, 
 
 
 @pytest.mark.slow
-def test_jobs_that_the_last_release_started_are_followed_and_cancelled(user, cluster, tmp_path):
-    archive = subprocess.run(["git", "-C", CHECKOUT, "archive", "22abbdf"], capture_output=True)
-    need(archive.returncode == 0, "the project's git history")
-    (old := tmp_path / "old").mkdir()
-    subprocess.run(["tar", "-xC", old], input=archive.stdout, check=True)
-    user.env["PYTHONPATH"] = f"{old}:{old}/experiments"
+def test_jobs_that_the_last_release_started_are_followed_and_cancelled(user, cluster, released):
+    user.env["PYTHONPATH"] = released["env"]["PYTHONPATH"]
     kept, stopped = (user.start_gated("--cpus", "2", gate=gate) for gate in ("gate", "never"))
     del user.env["PYTHONPATH"]
     assert (user.shared / "work/runs" / kept / "job.json").exists()
