@@ -5,6 +5,8 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
+from gpuexp.units import quantity
+
 WINDOW_BYTES = 256 * 2**10
 LINE_CHARS = 400
 END_NAME, END_BYTES = "log-end.txt", 4 * 2**20  # Kept beside a log that was over its limit.
@@ -27,6 +29,11 @@ def decode(data: bytes) -> str:
 def printable(text: str) -> str:
     """Return `text` without terminal escapes or control characters, other than tabs and line feeds."""
     return _ESCAPES.sub("", text)
+
+
+def duration(seconds: float) -> str:
+    """Write a run's length to three digits."""
+    return quantity(float(f"{seconds:.3g}"), "s")
 
 
 def counted(count: int, noun: str) -> str:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import UTC, datetime
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
@@ -114,6 +115,7 @@ def _compiled_templates() -> "BytecodeCache | None":
         return None
 
 
+@cache
 def preload() -> None:
     """Import Jinja and compile the patterns for secrets, which the first note of a process would wait for."""
     import jinja2.sandbox  # noqa: F401

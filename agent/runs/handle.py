@@ -13,7 +13,7 @@ from agent.core.profile import Profile
 from agent.core.replies import ENDED, MAX_LISTED, STARTING, Fetched, Status, Survey
 from agent.core.run import Run, State
 from agent.core.secrets import printed_passwords
-from agent.core.text import counted
+from agent.core.text import counted, duration
 from agent.hosts.client import HostClient
 from agent.runs import check, download, launch
 from agent.runs.context import Context
@@ -210,7 +210,7 @@ class RunHandle:
                 self._progress.step("run", f"{run.id} running on {run.device.name}{reason}")
 
     def _show_end(self) -> None:
-        took = "" if self.run.wall_s is None else f" after {quantity(float(f'{self.run.wall_s:.3g}'), 's')}"
+        took = "" if self.run.wall_s is None else f" after {duration(self.run.wall_s)}"
         count = sum(1 for _ in list_files(self._folder / "files"))
         self._progress.step("run", f"{self.run.state}{took}")
         self._progress.step("fetch", f"log and {counted(count, 'file')} in {self.run.dir}")

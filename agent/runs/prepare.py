@@ -3,9 +3,8 @@
 import asyncio
 import os
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
 
 from agent.core import placeholders, sbatch
@@ -225,20 +224,21 @@ async def _ask_host(
 
 async def admit(context: Context, prepared: Prepared) -> RunHandle:
     """Store a run, if it fits the host's caps on a model or the person lets it past them."""
-    run, profile, policy = prepared.run, prepared.profile, context.policy
-    save = partial(launch.store_run, context.store, run, prepared.script, prepared.files)
-    if isinstance(policy, ModelPolicy):
-        for earlier in await asyncio.to_thread(policy.recent_runs, profile):
+    run, profile = prepared.run, prepared.profile
+    caps = context.policy if isinstance(context.policy, ModelPolicy) else None
+    if caps:
+        for earlier in await asyncio.to_thread(caps.recent_runs, profile):
             with suppress(HostError):  # It then counts for its whole time limit.
                 await RunHandle(context.silent(), earlier).refresh()
-    is_waived = isinstance(policy, ModelPolicy) and policy.waived(profile, run.total_gpus, run.timeout_s)
+        if caps.waived(profile, run.total_gpus, run.timeout_s):
+            caps = None
 
     def store() -> None:
-        if not isinstance(policy, ModelPolicy) or is_waived:
-            return save()
-        with locked(context.workspace.runs):  # Otherwise two calls could both take the last of the allowance.
-            run.timeout_s = policy.time_limit(profile, run.total_gpus, run.timeout_s)
-            return save()
+        # Without the lock, two calls could both take the last of the allowance.
+        with locked(context.workspace.runs) if caps else nullcontext():
+            if caps:
+                run.timeout_s = caps.time_limit(profile, run.total_gpus, run.timeout_s)
+            launch.store_run(context.store, run, prepared.script, prepared.files)
 
     try:
         await uninterrupted(store)

@@ -9,7 +9,7 @@ import click
 from agent.core.messages import in_lang, legend
 from agent.core.replies import NOT_A_FILE
 from agent.core.run import Run, State, money, total_cost
-from agent.core.text import counted, decode
+from agent.core.text import counted, decode, duration
 from agent.interfaces.cli.options import detach_option, given, host_option, run_id_argument, spec_options
 from agent.interfaces.cli.output import MAX_SHOWN, caution, labelled, next_step, say, say_omitted, table
 from agent.interfaces.cli.session import Session, command, print_json
@@ -282,7 +282,7 @@ def show_run(session: Session, run: Run) -> None:
     if run.unreachable:
         caution(f"This state may be out of date. {run.unreachable}")
     if run.cost is not None:
-        length = quantity(float(f"{run.wall_s or 0:.3g}"), "s")
+        length = duration(run.wall_s or 0)
         labelled("Cost", f"{money(run.cost)} ({length} at {run.price_per_hour:g} an hour)")
     if run.note:
         labelled("Note", session.path(run.note))
@@ -330,7 +330,7 @@ def show_summary(session: Session, rows: Sequence[tuple[str, Run | None]]) -> No
         first = run.findings[0] if run.findings and run.state is State.SUCCEEDED else None
         return [
             f"{run.state} when last seen" if run.unreachable else run.state,
-            None if run.wall_s is None else quantity(float(f"{run.wall_s:.3g}"), "s"),
+            None if run.wall_s is None else duration(run.wall_s),
             f"{first.key} {figure(first)} ({first.basis})" if first else run.reason and run.reason[:60],
             run.note and session.path(run.note),
         ]
