@@ -6,6 +6,7 @@ import contextlib
 import os
 import re
 import stat
+import time
 from collections import Counter
 from itertools import islice
 from pathlib import Path
@@ -17,7 +18,7 @@ from agent.worker.folder import BEAT_S, ENDED, MAX_LISTED, NOT_A_FILE, STARTING,
 from agent.worker.locks import Pulse
 from agent.worker.protocol import CHUNK_BYTES, Call
 
-TICK_S = 0.02
+TICK_S, FIRST_TICK_S = 0.02, 0.005  # In its first second, a run is short enough for a tick to matter.
 MAX_DELETED = 1000
 RESULT_SUFFIXES, RESULT_WORDS = (".json", ".jsonl", ".ndjson", ".csv", ".tsv"), "(?i)result|metric|summary|score|结果"
 LARGEST_RESULT_BYTES = 64 * 2**20
@@ -35,7 +36,7 @@ def sync(
     max_files: int,
 ) -> dict[str, Any]:
     """Return the run's status: at once, or with `follow` when it has ended."""
-    folder, told = RunFolder.of(workdir, run_id), None
+    folder, told, began = RunFolder.of(workdir, run_id), None, time.monotonic()
     sender = _Sender(call, folder, have, max_bytes, max_files)
     while True:
         # Read before the streams, so that a run which has ended has no bytes still to come.
@@ -50,7 +51,8 @@ def sync(
         if status["state"] in ENDED:
             return _send_files(folder, status, sender, have)
         waits = status["state"] == "queued" and status.get("reason") != STARTING
-        pause_s = SLOW_TICK_S if folder.is_job or waits else TICK_S
+        tick_s = TICK_S if time.monotonic() - began > 1 else FIRST_TICK_S
+        pause_s = SLOW_TICK_S if folder.is_job or waits else tick_s
         if not follow or status["state"] not in ("queued", "running") or call.stopped.wait(pause_s):
             return status
 
