@@ -36,13 +36,13 @@ def run_checks(observations: list[Observation], node: Node | None, is_gpu: bool,
             disturbed=disturbed,
             seen={one.part: one.facts for one in own if one.part != "crash"},
             crashes={str(one.facts.get("source")): str(one.facts.get("problem")) for one in own if one.part == "crash"},
-            sensors=node.gpus[index] if node and index < len(node.gpus) else None,
+            sensors=node.gpus[index] if node and index < len(node.gpus) else Part(),
             began_at=node.began_at if node else 0,
             last_at=max((one.at for one in own), default=math.inf),
         )
         for check, part in CHECKS.items():
             if planned or part in card.seen:
-                status, evidence = _judge(check, part, card)
+                status, evidence = _judge(check, card)
                 name = f"gpu{index}_{check.__name__}" if count > 1 else check.__name__
                 result = Check(name=name, status=status, evidence=evidence.en, evidence_zh=evidence.zh)
                 if status in ("WARN", "FAIL"):
@@ -69,13 +69,13 @@ class Card:
     disturbed: bool
     seen: dict[str, dict[str, Any]]  # Each part's last observation.
     crashes: dict[str, str]
-    sensors: Part | None
+    sensors: Part  # Empty if there is no telemetry.
     began_at: float  # When the telemetry began.
     last_at: float
 
     @property
     def is_slice(self) -> bool:
-        return bool(self.sensors and self.sensors.about.get("mig"))
+        return bool(self.sensors.about.get("mig"))
 
     @property
     def load(self) -> tuple[float, float]:
@@ -91,18 +91,18 @@ def preflight(card: Card) -> CheckResult:
     has_run = bool(card.seen.keys() - {"plan"})
     if card.crashes and not has_run:
         return _crashed(card, next(iter(card.crashes)))
-    if card.sensors and card.sensors.fact("remap_failed"):
+    if card.sensors.fact("remap_failed"):
         return "FAIL", message("health.remap_failed")
-    if card.sensors and card.sensors.fact("remap_pending"):
+    if card.sensors.fact("remap_pending"):
         return "WARN", message("health.remap_pending")
     return ("PASS", message("health.kernels_run")) if has_run else ("UNKNOWN", message("health.not_run"))
 
 
 def pcie(card: Card) -> CheckResult:
-    if not card.sensors or not (most := card.sensors.fact("pcie_max_width")) or not card.sensors.history("pcie_width"):
+    most, widths = card.sensors.fact("pcie_max_width"), card.sensors.history("pcie_width")
+    if not (most and widths):
         return "UNKNOWN", message("health.no_sensor")
-    # An idle link may narrow to save power, so the widest reading counts.
-    width = max(width for _, width in card.sensors.history("pcie_width"))
+    width = max(width for _, width in widths)  # An idle link may narrow to save power.
     status: CheckStatus = "PASS" if width >= NARROW_BY_DESIGN.get(card.name, most) else "WARN"
     return status, message("health.link_width", width=width, most=most)
 
@@ -124,11 +124,11 @@ def throttling(card: Card) -> CheckResult:
         return "UNKNOWN", too_short
     before, after = statistics.median(early), statistics.median(late)
     evidence = [message("health.rate_change", before=before, after=after, change=after / before - 1)]
-    reasons = card.sensors.throttle_reasons() if card.sensors else []  # During any test: the soak may last for days.
+    reasons = card.sensors.throttle_reasons()  # During any test: the soak may last for days.
     if reasons:
         evidence.append(message("health.driver_reports", reasons=joined(reasons, ", ", "、")))
     if after < 0.85 * before:
-        return _result("FAIL" if card.sensors and card.sensors.throttle_reasons(start_s, end_s) else "WARN", *evidence)
+        return _result("FAIL" if card.sensors.throttle_reasons(start_s, end_s) else "WARN", *evidence)
     rated = datasheet(card.name) if card.seen["gemm"]["half"] and not card.is_slice else None
     if rated and (share := after / rated.half_tflops) < LEAST_SHARE_OF_PEAK:
         return _result("WARN", *evidence, message("health.share_of_peak", share=share))
@@ -145,7 +145,7 @@ def power(card: Card) -> CheckResult:
     start_s, end_s = card.load
     if card.disturbed:
         return "UNKNOWN", message("health.disturbed")
-    if not card.sensors or len(watts := card.sensors.values("power_w", start_s + SETTLING_S, end_s)) < MIN_READINGS:
+    if len(watts := card.sensors.values("power_w", start_s + SETTLING_S, end_s)) < MIN_READINGS:
         return "UNKNOWN", message("health.no_sensor")
     median, limit, peak = statistics.median(watts), card.sensors.fact("power_limit_w"), max(watts)
     steady = sum(abs(each - median) <= 0.1 * median for each in watts) / len(watts)
@@ -160,8 +160,8 @@ def power(card: Card) -> CheckResult:
 
 def temperature(card: Card) -> CheckResult:
     start_s, end_s = card.load
-    last = list(card.sensors.rows("temperature_c", max(end_s - SLOPE_S, start_s), end_s)) if card.sensors else []
-    if not card.sensors or len(last) < MIN_READINGS:
+    last = list(card.sensors.rows("temperature_c", max(end_s - SLOPE_S, start_s), end_s))
+    if len(last) < MIN_READINGS:
         return "UNKNOWN", message("health.no_sensor")
     times, _, degrees = zip(*last, strict=True)
     slope = 60 * statistics.linear_regression(times, degrees).slope
@@ -208,9 +208,9 @@ def memory_integrity(card: Card) -> CheckResult:
 
 
 def ecc(card: Card) -> CheckResult:
-    if card.sensors and card.sensors.fact("ecc") is False:
+    if card.sensors.fact("ecc") is False:
         return "SKIP", message("health.ecc_off")
-    if not card.sensors or not (card.sensors.history("ecc_uncorrected") and card.sensors.history("ecc_corrected")):
+    if not (card.sensors.history("ecc_uncorrected") and card.sensors.history("ecc_corrected")):
         return "UNKNOWN", message("health.no_sensor")
     old = card.sensors.history("ecc_uncorrected")[0][1]
     uncorrected = card.sensors.fact("ecc_uncorrected") - old
@@ -252,14 +252,14 @@ CHECKS: dict[Callable[[Card], CheckResult], str | None] = {
     soak: "soak",
     leak: "soak",
 }
-_SOURCES = {
-    "gemm": "gpu_sustained_gemm",
-    "bandwidth": "gpu_bandwidth_sweep",
-    "integrity": "gpu_memory_integrity",
-    "soak": "gpu_soak",
+# The check that reports each test's crash.
+_TESTS: dict[Callable[[Card], CheckResult], str] = {
+    gemm_result: "gpu_sustained_gemm",
+    bandwidth: "gpu_bandwidth_sweep",
+    memory_integrity: "gpu_memory_integrity",
+    soak: "gpu_soak",
 }
 _NEED_SENSORS = (pcie, power, temperature, ecc)
-_REPORT_CRASHES = (gemm_result, bandwidth, memory_integrity, soak)  # One check for each test.
 # Neither another process's memory nor a gap in torch is the hardware's fault.
 _NOT_THE_HARDWARE = "(?i)out of memory|NotImplementedError|not (currently )?(implemented|supported)"
 
@@ -270,11 +270,11 @@ def _crashed(card: Card, source: str) -> CheckResult:
     return status, message("health.crashed", source=source, problem=problem)
 
 
-def _judge(check: Callable[[Card], CheckResult], part: str | None, card: Card) -> CheckResult:
+def _judge(check: Callable[[Card], CheckResult], card: Card) -> CheckResult:
     if check in _NEED_SENSORS and not card.is_gpu:
         return "SKIP", message("health.not_a_gpu")
-    if part and _SOURCES[part] in card.crashes and check in _REPORT_CRASHES:
-        return _crashed(card, _SOURCES[part])
+    if _TESTS.get(check) in card.crashes:
+        return _crashed(card, _TESTS[check])
     try:
         return check(card)
     except (LookupError, TypeError, ValueError, ArithmeticError):  # Its observation is missing, or malformed.

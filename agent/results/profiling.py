@@ -3,9 +3,7 @@
 import functools
 import re
 import shlex
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal
 
 from agent.core.errors import UsageError
 from agent.core.messages import Message, message
@@ -15,9 +13,6 @@ from agent.core.text import tail
 from agent.results.analysis import Analysis, Limits, analyze
 from agent.worker.folder import OWN
 
-Tool = Literal["nsys", "ncu"]
-MAX_LAUNCHES = 40  # ncu replays each launch dozens of times.
-_PLAIN_NUMBERS = ("env", "LC_ALL=C")  # For exports only: the program keeps its locale.
 _ERRORS = {
     "profiling.counters_restricted": "ERR_NVGPUCTRPERM",
     "profiling.counters_busy": "driver resource was unavailable",
@@ -34,46 +29,32 @@ _READ = {
     "nsys": ["*.sqlite"],
     "ncu": ["*-raw.csv", "*-source.csv"],
 }
-# The report is named for the rank. The script's status is kept, whatever becomes of the exports.
+_RECORD = {
+    # Sampling the CPU needs rights that a container lacks; a graph's kernels are hidden unless asked for.
+    "nsys": "nsys profile --trace=cuda,nvtx --sample=none --cpuctxsw=none --cuda-graph-trace=node "
+    '--force-overwrite=true --output="$report"',
+    # Each kernel's second launch is warm, and is replayed dozens of times. By default ncu would lock the GPU's clocks.
+    "ncu": "ncu --set full --clock-control none --target-processes all --kernel-id :::2 --launch-count 40 "
+    '--force-overwrite --export "$report"',
+}
+_EXPORT = {
+    "nsys": 'nsys export --type=sqlite --force-overwrite=true --output="$report.sqlite" "$report.nsys-rep"',
+    "ncu": 'ncu --import "$report.ncu-rep" --csv --page raw --print-units base --log-file "$report-raw.csv"\n'
+    'ncu --import "$report.ncu-rep" --csv --page source --print-source sass --log-file "$report-source.csv"',
+}
+# The report is named for the rank. The script keeps its locale, and its status whatever becomes of the exports.
 _NSIGHT = """command -v {tool} >/dev/null || {{ echo '{tool}: command not found' >&2; exit 127; }}
 mkdir -p ../{folder} && report=$(cd .. && pwd)/{folder}/{tool}${{RANK:+-rank$RANK}}
 kept=$PYTHONPATH && unset PYTHONPATH
-GPU_EXPERIMENT_PATH=$kept {run} "$@"
+GPU_EXPERIMENT_PATH=$kept {record} bash -c {start} gpu-experiment "$@"
 status=$?
-{exports}
+(export LC_ALL=C; {export}) >>"$report.log" 2>&1
 exit $status"""
 # ncu has a Python of its own, which must not load the script's modules.
 _RESTORE = "export PYTHONPATH=$GPU_EXPERIMENT_PATH; "
-_REPORT = "REPORT_PATH"
 
 
-def run_command(tool: Tool, report: str, program: Sequence[str]) -> list[str]:
-    """Return the command that profiles `program`. `report` is a path with no suffix, in a folder that exists."""
-    output = report.replace("%", "%%")  # Both tools expand %p and the like.
-    if tool == "nsys":
-        # Sampling the CPU needs rights that a container lacks; a graph's kernels are hidden unless asked for.
-        options = ["--trace=cuda,nvtx", "--sample=none", "--cpuctxsw=none", "--cuda-graph-trace=node"]
-        return ["nsys", "profile", *options, "--force-overwrite=true", f"--output={output}", *program]
-    # Each kernel's second launch is warm. Without --clock-control none, ncu would lock the GPU's clocks.
-    options = ["--set", "full", "--clock-control", "none", "--target-processes", "all", "--kernel-id", ":::2"]
-    return ["ncu", *options, "--launch-count", str(MAX_LAUNCHES), "--force-overwrite", "--export", output, *program]
-
-
-def export_commands(tool: Tool, report: str) -> dict[str, list[str]]:
-    """Return the files that `analyze` reads, each with the command that writes it. They need no GPU."""
-    if tool == "nsys":
-        options = ["--type=sqlite", "--force-overwrite=true", f"--output={report}.sqlite"]
-        return {f"{report}.sqlite": [*_PLAIN_NUMBERS, "nsys", "export", *options, f"{report}.nsys-rep"]}
-    pages = {"raw": ["--print-units", "base"], "source": ["--print-source", "sass"]}
-    export = [*_PLAIN_NUMBERS, "ncu", "--import", f"{report}.ncu-rep", "--csv"]
-    commands = {}
-    for page, options in pages.items():
-        file = f"{report}-{page}.csv"
-        commands[file] = [*export, "--page", page, *options, "--log-file", file.replace("%", "%%")]
-    return commands
-
-
-def explain_error(tool: Tool, output: str) -> Message | None:
+def explain_error(tool: str, output: str) -> Message | None:
     """Return why the tool made no profile, with the next step. Return None if its output shows no known error."""
     missing = rf"\b{tool}: (command )?not found|\b{tool}'?: No such file|No such file or directory: '{tool}'"
     if re.search(missing, output, re.IGNORECASE):
@@ -90,15 +71,10 @@ def capture_words(run: Run) -> list[str]:
 
 def under_nsight(run: Run, start: str) -> str:
     """Wrap `start`, the bash that executes the program given as its arguments, in nsys or ncu if the run asks."""
-    if run.profile != "nsys" and run.profile != "ncu":
+    if (tool := run.profile or "") not in _RECORD:
         return start
-
-    def line(words: list[str]) -> str:
-        return shlex.join(words).replace(_REPORT, '"$report"')
-
-    command = run_command(run.profile, _REPORT, ["bash", "-c", _RESTORE + start, "gpu-experiment"])
-    exports = [f'{line(words)} >>"$report.log" 2>&1' for words in export_commands(run.profile, _REPORT).values()]
-    return _NSIGHT.format(tool=run.profile, folder=FOLDER, run=line(command), exports="\n".join(exports))
+    start = shlex.quote(_RESTORE + start)
+    return _NSIGHT.format(tool=tool, folder=FOLDER, record=_RECORD[tool], start=start, export=_EXPORT[tool])
 
 
 @functools.lru_cache(maxsize=2)  # It is needed when the run ends, and again for its note.

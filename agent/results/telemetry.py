@@ -31,9 +31,9 @@ THERMAL_BITS, POWER_CAP_BIT = 0x60, 0x4
 class Part:
     """A node's processes, or one of its GPUs. Times are seconds from the start; a row may span several."""
 
-    times: "array[float]"
-    spans: "array[float]"
-    about: dict[str, Any]
+    times: "array[float]" = field(default_factory=lambda: array("d"))
+    spans: "array[float]" = field(default_factory=lambda: array("d"))
+    about: dict[str, Any] = field(default_factory=dict)
     columns: dict[str, "array[float]"] = field(default_factory=lambda: defaultdict(lambda: array("d")))
     changes: list[dict[str, Any]] = field(default_factory=list)
 
@@ -78,7 +78,7 @@ class Node(Part):
     def __init__(self, start: dict[str, Any]) -> None:
         if len(start["gpus"]) > MAX_GPUS or max(len(start["columns"]), len(start["gpu_columns"])) > MAX_COLUMNS:
             raise ValueError("too many readings")
-        super().__init__(array("d"), array("d"), start)
+        super().__init__(about=start)
         self.name, self.began_at = str(start["node"])[:100], float(start["at"])
         self.cores, self.memory_total_mib = float(start["cores"]), float(start["memory_total_mib"])
         self.gpus = [Part(self.times, self.spans, {**gpu, "index": int(gpu["index"])}) for gpu in start["gpus"]]

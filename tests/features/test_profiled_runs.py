@@ -8,9 +8,10 @@ import pytest
 
 from support import CHECKOUT
 
-# Stands in for Nsight, which needs a GPU: it runs the program, and exports a recorded report.
+# Stands in for Nsight, which needs a GPU: it runs the program, and exports a recorded report if the locale is C.
 NSIGHT = """#!/bin/bash
 if [[ $1 == export || $1 == --import ]]; then
+    [[ $LC_ALL == C ]] || exit 1
     for word; do [[ ${word#--output=} == *.sqlite || $word == *-raw.csv ]] && cp "$RECORDED" "${word#--output=}"; done
     exit
 fi
@@ -64,14 +65,21 @@ def with_nsight(user, tool, **variables):
 
 @pytest.mark.parametrize(("tool", "pattern"), [("nsys", "nsys/*.sqlite"), ("ncu", "ncu/rtx-3070-scan-raw.csv")])
 def test_nsight_wraps_any_program_and_its_export_is_read(user, corpus, tool, pattern):
-    with_nsight(user, tool, RECORDED=str(min(corpus.glob(pattern))))
+    with_nsight(user, tool, RECORDED=str(min(corpus.glob(pattern))), LC_ALL="POSIX")
 
     run = user.json(
-        "run", "--command", "echo 'a b' $X ${PYTHONPATH##*/}; exit 4", "--env", "X=c", "--profile", tool, status=1
+        "run",
+        "--command",
+        "echo 'a b' $X $LC_ALL ${PYTHONPATH##*/}; exit 4",
+        "--env",
+        "X=c",
+        "--profile",
+        tool,
+        status=1,
     )
 
     assert run["exit_code"] == 4
-    assert "a b c source" in user.read(f"{run['dir']}/log.txt")
+    assert "a b c POSIX source" in user.read(f"{run['dir']}/log.txt")
     assert "## Profile" in user.read(run["note"])
 
 

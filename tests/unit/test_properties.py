@@ -38,7 +38,7 @@ from support.user import User
 brief = settings(max_examples=60, suppress_health_check=[HealthCheck.function_scoped_fixture])
 ODD = [None, True, 0, -1, 1e-320, 9e99, -9e99, 1e308, 10**400, float("nan"), "", "\ud800\0\n|{{", "../x", "9" * 5000]
 ODD += [[], {}, [None], ["x"], {"a": {}}, json.loads("[" * 300 + "]" * 300)]
-GPU = smi.nvidia_gpu({"index": "0", "name": "Test GPU"}, 0)
+(GPU,) = smi.gpus_of([{"index": "0", "name": "Test GPU"}], "nvidia")
 STATUS = Status(state="succeeded", started_at=1, ended_at=2, wall_s=1, exit_code=0, gpus=[GPU]).model_dump() | {
     "machine": {"cpu": "a", "node": "n"},
     "versions": {"torch": "2", "cpu": "b"},

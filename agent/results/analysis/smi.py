@@ -1,7 +1,7 @@
 """Reads a machine's GPUs, and any signs of a fault, from the saved output of nvidia-smi, rocm-smi or amd-smi."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from datetime import datetime
 from itertools import pairwise
 from typing import Any
@@ -10,7 +10,7 @@ from xml.etree import ElementTree
 from agent.core.messages import Message, message
 from agent.results.analysis.report import Analysis, AnalysisTable, Tip, Unreadable, cut_off, labels
 from agent.worker.devices import smi
-from agent.worker.devices.smi import COLUMN, Gpu, at, number
+from agent.worker.devices.smi import COLUMN, READINGS, Row, number
 
 _OWN_COLUMN = (
     r"(?:driver_version|gpu_name|vbios_version|compute_cap|pstate|(?:name|index)(?=, (?:name|index|uuid)\b)|"
@@ -21,7 +21,6 @@ _OWN_COLUMN = (
 CSV_HEADER = rf"^(?!.*\bpid\b) *(?:{COLUMN}, ?){{0,500}}{_OWN_COLUMN}(?: \[\S+\])?(?:, ?{COLUMN}){{0,500}}$"
 _IDENTITY = ("uuid", "index", "pci.bus_id", "serial")
 _ROUND_S = 0.05  # One round of a loop stamps its GPUs within milliseconds of each other.
-_READINGS = ("memory_total_mib", "memory_used_mib", "utilization_pct", "temperature_c", "power_w")
 WORST_FIRST = ("gpu_lost", "worn_memory", "memory_errors", "needs_reset", "throttled", "held_back")
 # NVML's bits from the lowest, named as in nvidia-smi's report.
 _REASONS = (
@@ -45,6 +44,21 @@ _FLAGS = {
 }
 _RAISED = re.compile(r"Yes|1|Drain.{0,20}|.{0,20}(Reset|Reboot)")
 _AMD_HEAT = ("prochot", "socket_thermal", "vr_thermal", "hbm_thermal")
+_AMD_ERRORS = ("ecc.total_uncorrectable_count", "ecc.total_uncorrectable", "double_bit_ecc")
+_UNCORRECTED = "ecc.errors.uncorrected.volatile."
+# The field of a query that each element of the XML stands for.
+_XML_FIELDS = {
+    "product_name": "name",
+    "fb_memory_usage/total": "memory.total",
+    "fb_memory_usage/used": "memory.used",
+    "utilization/gpu_util": "utilization.gpu",
+    "temperature/gpu_temp": "temperature.gpu",
+    "power_readings/power_draw": "power.draw",
+    "gpu_power_readings/power_draw": "power.draw",
+    "gpu_power_readings/average_power_draw": "power.draw.average",
+    "gpu_power_readings/instant_power_draw": "power.draw.instant",
+    "mig_mode/current_mig": "mig.mode.current",
+}
 
 
 def read_nvidia_xml(text: str) -> Analysis:
@@ -54,52 +68,29 @@ def read_nvidia_xml(text: str) -> Analysis:
         root = ElementTree.fromstring(report + end)
     except ElementTree.ParseError as error:
         raise cut_off(f"its XML is not valid ({error})") from error
-    gpus = [_from_xml(gpu, index, root.findtext("driver_version")) for index, gpu in enumerate(root.findall("gpu"))]
-    return _analysis("nvidia_smi_xml", gpus, _unlisted(text))
+    driver = {"driver_version": root.findtext("driver_version", "")}
+    rows = [_as_query(gpu) | driver | {"index": str(index)} for index, gpu in enumerate(root.findall("gpu"))]
+    return _analysis("nvidia_smi_xml", rows, text)
 
 
-def _from_xml(gpu: ElementTree.Element, index: int, driver: str | None) -> Gpu:
-    def reading(*paths: str) -> float | None:
-        return next((value for path in paths if (value := number(gpu.findtext(path))) is not None), None)
-
-    draws = ("power_draw", "average_power_draw", "instant_power_draw")
-    fields = {element.tag: (element.text or "").strip() for element in gpu.iter()}
-    return {
-        "index": index,
-        "name": (gpu.findtext("product_name") or "").strip() or None,
-        "driver": driver,
-        "memory_total_mib": reading("fb_memory_usage/total"),
-        "memory_used_mib": reading("fb_memory_usage/used"),
-        "utilization_pct": reading("utilization/gpu_util"),
-        "temperature_c": reading("temperature/gpu_temp"),
-        "power_w": reading(
-            *(f"{group}/{draw}" for draw in draws for group in ("gpu_power_readings", "power_readings"))
-        ),
-        "mig": {"Enabled": True, "Disabled": False}.get(gpu.findtext("mig_mode/current_mig", "")),
-        "reasons": _clock_reasons(fields),
-        "faults": list(_nvidia_faults(fields, _xml_errors(gpu), f"GPU {index}")),
-    }
-
-
-def _xml_errors(gpu: ElementTree.Element) -> float:
+def _as_query(gpu: ElementTree.Element) -> Row:
+    """Return a GPU's element as the row that a query would give, with every flag under its own tag."""
+    row = {element.tag: (element.text or "").strip() for element in gpu.iter()}
+    row |= {field: text for path, field in _XML_FIELDS.items() if (text := gpu.findtext(path, "N/A")) != "N/A"}
     counts = [count for count in gpu.findall("ecc_errors/volatile/*") if "_uncorrectable" in count.tag]
     counts += gpu.findall("ecc_errors/volatile/double_bit/*")
+    errors = _uncorrected({count.tag.replace("_uncorrectable", ""): count.text for count in counts})
     of_slices = sum(number(count.text) or 0 for count in gpu.findall("mig_devices//sram_uncorrectable"))
-    return _uncorrected({count.tag.replace("_uncorrectable", ""): count.text for count in counts}) or of_slices
+    return row | {f"{_UNCORRECTED}total": str(errors or of_slices)}
 
 
 def read_nvidia_csv(text: str) -> Analysis:
     start = re.search(CSV_HEADER, text, re.MULTILINE)
     assert start
     text = text[start.start() :]
-    remarks, rows = _check_end(text), smi.query_rows(text)
-    latest, guess = _last_readings(rows)
-    if guess and len(rows) > 1:
-        remarks.append(guess)
-    gpus = [_from_csv(row, position) for position, row in enumerate(latest)]
-    analysis = _analysis("nvidia_smi_csv", gpus, _unlisted(text))
-    analysis.remarks[:0] = remarks
-    return analysis
+    doubts = _check_end(text)
+    rows, guesses = _last_readings(smi.query_rows(text))
+    return _analysis("nvidia_smi_csv", rows, text, *doubts, *guesses)
 
 
 def _check_end(text: str) -> list[Message]:
@@ -120,62 +111,55 @@ def _check_end(text: str) -> list[Message]:
     return [message("analysis.last_value_may_be_cut", column=column, value=value[:80])]
 
 
-def _last_readings(rows: list[dict[str, str]]) -> tuple[list[dict[str, str]], Message | None]:
+def _last_readings(rows: list[Row]) -> tuple[list[Row], list[Message]]:
     """Return each GPU's last row, since a loop (-l) repeats them, and a caution if telling them apart is a guess."""
+    if len(rows) == 1:
+        return rows, []
     for key in _IDENTITY:
         if not any(row.get(key, "N/A").startswith(("N/A", "[")) for row in rows):  # Errors come in brackets.
-            latest: dict[str, dict[str, str]] = {}
+            latest: dict[str, Row] = {}
             for row in rows:
                 latest.setdefault(row[key], {}).update(row)
-            return list(latest.values()), None
+            return list(latest.values()), []
     try:
         times = [datetime.strptime(row["timestamp"], "%Y/%m/%d %H:%M:%S.%f") for row in rows[:1000]]
     except (KeyError, ValueError):
-        return rows, message("analysis.each_row_a_gpu")
+        return rows, [message("analysis.each_row_a_gpu")]
     gaps = [(later - earlier).total_seconds() for earlier, later in pairwise(times)]
     count = next((n for n, gap in enumerate(gaps, 1) if gap > max(_ROUND_S, max(gaps) / 2)), len(rows))
-    return rows[: len(rows) // count * count][-count:], message("analysis.gpus_by_time")
-
-
-def _from_csv(row: dict[str, str], position: int) -> Gpu:
-    gpu = smi.nvidia_gpu(row, position)
-    prefix = "ecc.errors.uncorrected.volatile."
-    errors = _uncorrected({key.removeprefix(prefix): row[key] for key in row if key.startswith(prefix)})
-    found = list(_nvidia_faults(row, errors, f"GPU {gpu['index']}"))
-    return gpu | {"reasons": _clock_reasons(row), "faults": found}
+    return rows[: len(rows) // count * count][-count:], [message("analysis.gpus_by_time")]
 
 
 def read_rocm_smi(text: str) -> Analysis:
-    return _amd("rocm_smi", smi.parse_rocm_smi(text))
+    return _analysis("rocm_smi", smi.rocm_smi_rows(text), text)
 
 
 def read_amd_smi(text: str) -> Analysis:
-    cards = smi.amd_cards(text)
-    found = (tip for card in cards for tip in _amd_faults(card, f"GPU {card['gpu']}"))
-    return _amd("amd_smi", [smi.amd_gpu(card) for card in cards], found)
+    return _analysis("amd_smi", smi.amd_smi_rows(text), text)
 
 
-def _amd(kind: str, gpus: list[Gpu], found: Iterable[Tip] = ()) -> Analysis:
-    if not gpus:
+def _analysis(kind: str, rows: list[Row], text: str, *remarks: Message) -> Analysis:
+    vendor = "nvidia" if kind.startswith("nvidia") else "amd"
+    if not rows and vendor == "amd":
         raise cut_off("its JSON is incomplete or not valid")
-    return _analysis(kind, gpus, found)
-
-
-def _analysis(kind: str, gpus: list[Gpu], found: Iterable[Tip]) -> Analysis:
-    if not gpus:
+    if not rows:
         raise Unreadable("empty", "is nvidia-smi's output, but lists no GPU", "Run `nvidia-smi` there to see why.")
+    gpus = smi.gpus_of(rows, vendor)
     facts: dict[str, Any] = {"gpu_count": len(gpus), "driver": gpus[0]["driver"], "names": [g["name"] for g in gpus]}
-    facts |= {key: [gpu[key] for gpu in gpus] for key in _READINGS}
-    facts |= {"active_clock_reasons": [gpu.get("reasons") for gpu in gpus], "mig_enabled": [gpu["mig"] for gpu in gpus]}
-    rows = [
-        [str(gpu["index"]), gpu["name"] or "–", *("–" if gpu[k] is None else f"{gpu[k]:,.0f}" for k in _READINGS)]
+    facts |= {key: [gpu[key] for gpu in gpus] for key in READINGS}
+    facts |= {"active_clock_reasons": list(map(_clock_reasons, rows)), "mig_enabled": [gpu["mig"] for gpu in gpus]}
+    cells = [
+        [str(gpu["index"]), gpu["name"] or "–", *("–" if gpu[k] is None else f"{gpu[k]:,.0f}" for k in READINGS)]
         for gpu in gpus
     ]
-    table = AnalysisTable(message("analysis.readings"), labels("gpu", "model", *_READINGS), rows)
+    table = AnalysisTable(message("analysis.readings"), labels("gpu", "model", *READINGS), cells)
     headline = message("analysis.gpus", count=len(gpus), driver=facts["driver"] or message("analysis.unknown"))
-    advice = [*found, *(tip for gpu in gpus for tip in gpu.get("faults", ()))]
+    advice = [tip for row, gpu in zip(rows, gpus, strict=True) for tip in _faults(row, f"GPU {gpu['index']}")]
+    # For a GPU that it cannot open, nvidia-smi prints a message and no readings.
+    if lost := re.search(r"^[ \t]*(Unable to determine the device handle.{0,200})", text, re.MULTILINE):
+        advice.insert(0, Tip("gpu_lost", message("analysis.gpu_unlisted", line=lost[1])))
     advice.sort(key=lambda tip: WORST_FIRST.index(tip.rule))
-    return Analysis(kind, headline, facts, advice, [table], [message("analysis.snapshot")])
+    return Analysis(kind, headline, facts, advice, [table], [*remarks, message("analysis.snapshot")])
 
 
 def _clock_reasons(fields: Mapping[str, str]) -> list[str] | None:
@@ -196,38 +180,20 @@ def _uncorrected(by_part: Mapping[str, str | None]) -> float:
     return max(total, max(dram, memory) + max(sram, sum(counts.values())))
 
 
-def _nvidia_faults(fields: Mapping[str, str], errors: float, place: str) -> Iterator[Tip]:
-    signs = {rule: error for error, rule in _ERRORS.items() if any(error in value for value in fields.values())}
-    for key, value in fields.items():
+def _faults(row: Row, place: str) -> Iterator[Tip]:
+    signs = {rule: error for error, rule in _ERRORS.items() if any(error in value for value in row.values())}
+    for key, value in row.items():
         if _RAISED.fullmatch(value):
             signs |= {rule: f"{key} = {value}" for rule, names in _FLAGS.items() if re.fullmatch(names, key)}
     for rule, sign in signs.items():
         yield Tip(rule, message("analysis.driver_reports", sign=sign), place)
-    # A card at its power limit, or idle, is doing as it should.
-    yield from _errors_and_slowdowns(
-        errors, [name for name in _clock_reasons(fields) or () if name.endswith("_slowdown")], place
-    )
-
-
-def _unlisted(text: str) -> Iterator[Tip]:
-    """Report a GPU that nvidia-smi could not open, for which it prints a message and no readings."""
-    if lost := re.search(r"^[ \t]*(Unable to determine the device handle.{0,200})", text, re.MULTILINE):
-        yield Tip("gpu_lost", message("analysis.gpu_unlisted", line=lost[1]))
-
-
-def _amd_faults(card: dict[str, Any], place: str) -> Iterator[Tip]:
-    counts = at(card, "ecc.total_uncorrectable_count ecc.total_uncorrectable double_bit_ecc")
-    active = [cause for cause in (*_AMD_HEAT, "ppt") if "ACTIVE" in at(card, f"throttle.{cause}_violation_status")]
-    yield from _errors_and_slowdowns(
-        max(number(n) or 0 for n in counts), [cause for cause in active if cause in _AMD_HEAT], place
-    )
-    # This flag is also up at the power limit (ppt), and always on some Radeons.
-    if not active and "THROTTLED" in at(card, "power.throttle_status"):
-        yield Tip("held_back", message("analysis.amd_throttled"), place)
-
-
-def _errors_and_slowdowns(errors: float, slowdowns: list[str], place: str) -> Iterator[Tip]:
-    if errors:
+    by_part = {key.removeprefix(_UNCORRECTED): row[key] for key in row if key.startswith(_UNCORRECTED)}
+    if errors := max(_uncorrected(by_part), *(number(row.get(key)) or 0 for key in _AMD_ERRORS)):
         yield Tip("memory_errors", message("analysis.memory_errors", count=errors), place)
-    if reasons := ", ".join(slowdowns):
-        yield Tip("throttled", message("analysis.slowed_down", reasons=reasons), place)
+    # A card at its power limit (AMD's ppt), or idle, is doing as it should.
+    slowdowns = [name for name in _clock_reasons(row) or () if name.endswith("_slowdown")]
+    slowdowns += [cause for cause in _AMD_HEAT if row.get(f"throttle.{cause}_violation_status") == "ACTIVE"]
+    if slowdowns:
+        yield Tip("throttled", message("analysis.slowed_down", reasons=", ".join(slowdowns)), place)
+    elif row.get("power.throttle_status") == "THROTTLED" and row.get("throttle.ppt_violation_status") != "ACTIVE":
+        yield Tip("held_back", message("analysis.amd_throttled"), place)  # Some Radeons always say so.

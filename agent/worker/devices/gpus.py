@@ -44,11 +44,12 @@ def read_gpus(hidden_too: bool = False) -> list[Gpu]:
     search = os.environ.get("PATH", "") + os.pathsep + "/opt/rocm/bin"
     if tool := shutil.which("rocm-smi", path=search):
         flags = [f"--show{what}" for what in _ROCM_SMI_SHOWS]
-        gpus = smi.parse_rocm_smi(*_ask_amd([tool, "--json", *flags, "--showmeminfo", "vram"]))
+        rows = smi.rocm_smi_rows(_ask_amd([tool, "--json", *flags, "--showmeminfo", "vram"]))
     elif tool := shutil.which("amd-smi", path=search):
-        gpus = smi.parse_amd_smi(*_ask_amd([tool, "static", "--json"], [tool, "metric", "--json"]))
+        rows = smi.amd_smi_rows(_ask_amd([tool, "static", "--json"], [tool, "metric", "--json"]))
     else:
         return []
+    gpus = smi.gpus_of(rows, "amd")
     for variable in () if hidden_too else ("ROCR_VISIBLE_DEVICES", _hip_variable()):
         gpus = _visible(gpus, variable)
     return gpus
@@ -66,27 +67,24 @@ def _read_nvidia(tool: str) -> list[Gpu]:
     )
     if "No devices were found" in text:
         return []
-    gpus = smi.parse_nvidia_gpus(text)
+    gpus = smi.gpus_of(smi.query_rows(text, smi.GPU_FIELDS), "nvidia")
     if code or not gpus:
         cause, hint = _NVIDIA_FAULTS.get(
             code, ("it lists no GPU", "Run nvidia-smi on the host, and fix what it reports.")
         )
         raise WorkerError("broken", f"nvidia-smi exited with {code}: {cause}. It said: {_gist(text)}", hint)
-    for process in smi.parse_nvidia_processes(listed):
-        for gpu in gpus:
-            if gpu["uuid"] == process["gpu"]:
-                gpu["processes"].append(process)
-    return gpus
+    processes = smi.parse_nvidia_processes(listed)
+    return [gpu | {"processes": [one for one in processes if one["gpu"] == gpu["uuid"]]} for gpu in gpus]
 
 
-def _ask_amd(*commands: list[str]) -> list[str]:
+def _ask_amd(*commands: list[str]) -> str:
     answers = _ask(*commands)
     code, text = answers[0]
     # Both tools also exit non-zero when just one sensor is unsupported.
     if "{" not in text:
         message = f"{os.path.basename(commands[0][0])} exited with {code} and no report. It said: {_gist(text)}"
         raise WorkerError("broken", message, "Check that amdgpu is loaded and that this user may open /dev/kfd.")
-    return [text for _, text in answers]
+    return "\n".join(text for _, text in answers)
 
 
 def _gist(text: str) -> str:

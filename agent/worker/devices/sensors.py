@@ -6,13 +6,13 @@ layouts are in Linux's kgd_pp_interface.h, and the flags in amdgpu_smu.h. What a
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import importlib.util
 import json
-import os
 import struct
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -44,71 +44,58 @@ class Nvidia:
     """One long-lived child: NVML if it loads, else nvidia-smi's loop with as many fields as this driver takes."""
 
     def __init__(self, chosen: list[Gpu]) -> None:
-        self._chosen = chosen
-        spec: Any = importlib.util.find_spec(_NVML)
-        source = spec.loader.get_source(_NVML)
-        self._ways: list[tuple[list[str], Callable[[str], dict[int, Reading]]]] = [
-            ([sys.executable, "-ISc", source, *(str(gpu["uuid"]) for gpu in chosen)], _from_nvml),
-            *(self._by_smi(fields) for fields in smi.SENSOR_QUERIES),
-        ]
+        self._chosen, self._closed = chosen, threading.Event()
         self._child: subprocess.Popen[bytes] | None = None
         self._latest: dict[int, tuple[float, Reading]] = {}
-        self._rest, self._heard_at, self._start_at, self._pause_s = b"", 0.0, 0.0, 1.0
+        self._heard_at = time.monotonic()
+        self._thread = threading.Thread(target=self._follow, daemon=True)
+        self._thread.start()
 
-    def _by_smi(self, fields: tuple[str, ...]) -> tuple[list[str], Callable[[str], dict[int, Reading]]]:
-        def parse(line: str) -> dict[int, Reading]:
-            row = smi.parse_nvidia_sensors(line, fields)
-            return {at: row for at, gpu in enumerate(self._chosen) if row and row["index"] == gpu["index"]}
+    def _follow(self) -> None:
+        spec: Any = importlib.util.find_spec(_NVML)
+        uuids = [str(gpu["uuid"]) for gpu in self._chosen]
+        self._listen([sys.executable, "-ISc", spec.loader.get_source(_NVML), *uuids], _from_nvml)
+        for fields in smi.SENSOR_QUERIES:
+            query = ["--query-gpu=" + ",".join(fields), "--format=csv,noheader,nounits", "-lms", "1000"]
+            self._listen([gpus.nvidia_smi() or "nvidia-smi", *query], functools.partial(self._from_smi, fields))
 
-        query = ["--query-gpu=" + ",".join(fields), "--format=csv,noheader,nounits", "-lms", "1000"]
-        return [gpus.nvidia_smi() or "nvidia-smi", *query], parse
+    def _from_smi(self, fields: Sequence[str], line: str) -> dict[int, Reading]:
+        row = smi.parse_nvidia_sensors(line, fields)
+        return {at: row for at, gpu in enumerate(self._chosen) if row and row["index"] == gpu["index"]}
+
+    def _listen(self, command: list[str], parse: Callable[[str], dict[int, Reading]]) -> None:
+        """Keep the command running until closed, or return if it exits without ever giving a reading."""
+        pause_s = 0
+        while not self._closed.wait(pause_s):
+            self._heard_at, pause_s = time.monotonic(), min(2 * pause_s or 1, LONGEST_PAUSE_S)
+            try:
+                pipes: Any = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+                self._child = child = subprocess.Popen(command, **pipes)
+            except OSError:
+                return
+            with child:  # This waits for its death, so that a second is never started beside one that is stuck.
+                if self._closed.is_set():
+                    child.kill()
+                for line in child.stdout or ():
+                    for at, reading in parse(line.decode(errors="replace")).items():
+                        self._heard_at, pause_s = time.monotonic(), 1
+                        self._latest[at] = self._heard_at, self._latest.get(at, (0, {}))[1] | reading
+            if child.returncode >= 0 and not self._latest:
+                return
 
     def read(self) -> list[Reading]:
         """Return the latest readings, without blocking. A GPU with no fresh reading gets an empty one."""
         now = time.monotonic()
-        if self._child:
-            self._listen(self._child, now)
-        if self._child is None and self._ways and now >= self._start_at:
-            self._start(now)
+        if self._child and now - self._heard_at > SILENCE_S:
+            self._child.kill()
         latest = (self._latest.get(at, (0.0, {})) for at in range(len(self._chosen)))
         return [reading if now - heard_at < FRESH_S else {} for heard_at, reading in latest]
 
-    def _start(self, now: float) -> None:
-        try:
-            pipes: Any = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-            self._child = child = subprocess.Popen(self._ways[0][0], **pipes)
-        except OSError:
-            del self._ways[0]
-        else:
-            assert child.stdout is not None
-            os.set_blocking(child.stdout.fileno(), False)
-            self._rest, self._heard_at = b"", now
-
-    def _listen(self, child: subprocess.Popen[bytes], now: float) -> None:
-        assert child.stdout is not None
-        status = child.poll()
-        *lines, self._rest = (self._rest[-4096:] + (child.stdout.read() or b"")).split(b"\n")
-        for line in lines:
-            for at, reading in self._ways[0][1](line.decode(errors="replace")).items():
-                self._latest[at] = now, self._latest.get(at, (0, {}))[1] | reading
-                self._heard_at, self._pause_s = now, 1.0
-        if status is None:
-            # It stays ours until it has died, so that a second is never started beside one that is stuck.
-            if now - self._heard_at > SILENCE_S:
-                child.kill()
-            return
-        child.stdout.close()
-        self._child = None
-        if status >= 0 and not self._latest:
-            del self._ways[0]
-        else:
-            self._start_at, self._pause_s = now + self._pause_s, min(2 * self._pause_s, LONGEST_PAUSE_S)
-
     def close(self) -> None:
+        self._closed.set()
         if self._child:
             self._child.kill()
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                self._child.wait(1)
+        self._thread.join(1)
 
 
 def _from_nvml(line: str) -> dict[int, Reading]:

@@ -28,7 +28,7 @@ NETWORK_FILE_SYSTEMS = ("nfs", "nfs4", "cifs", "smb3", "lustre", "gpfs", "beegfs
 
 FORMAT = 1
 BUDGET_BYTES = 48 * 10**6  # For all of a run's nodes.
-POLL_S, FILES_EVERY = 0.1, 15
+TRIVIAL_S, FILES_EVERY = 0.2, 15
 
 FIRST_S, LONGEST_S = 0.5, 10
 MOST_FAILURES = 3  # In a row. Asking a stuck driver for ever would pile up stuck processes.
@@ -187,7 +187,7 @@ class Telemetry:
         self._thread.start()
 
     def _sample(self, tree: Tree) -> None:
-        if self._done.wait(2 * POLL_S):  # A trivial run is spared all the rest.
+        if self._done.wait(TRIVIAL_S):  # A trivial run is spared all the rest.
             return
         from agent.worker.devices import sensors
 
@@ -195,18 +195,14 @@ class Telemetry:
         start["gpus"] = [{key: gpu[key] for key in ("index", "uuid", "name", "mig")} for gpu in self._gpus]
         start |= {"columns": list(NODE_COLUMNS), "gpu_columns": list(GPU_COLUMNS)}
         journal, second = Journal(self._path, BUDGET_BYTES // self._nodes, start), 0
-        heard = not self._gpus
         with contextlib.closing(sensors.follow(self._gpus)) as source:
-            while not self._done.wait(second + 1 - self._elapsed_s if heard else POLL_S):
-                # Asked more often at first, until a way to ask the driver has been found.
-                readings = source.read()
-                heard = heard or any(readings) or self._elapsed_s > sensors.SILENCE_S
-                if self._elapsed_s < second + 1 - POLL_S / 2:
+            while not self._done.wait(second + 1 - self._elapsed_s):
+                if self._elapsed_s < second + 0.95:  # The job was suspended, and its clock with it.
                     continue
                 second, node = max(round(self._elapsed_s), second + 1), tree.read()
                 if node.get("io_wait") and second % FILES_EVERY < 2:
                     node["network_data"] = tree.network_file(str(self._path.parents[1]))
-                journal.add(second, node, readings)
+                journal.add(second, node, source.read())
             journal.flush()
 
     @property

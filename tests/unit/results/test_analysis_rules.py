@@ -10,7 +10,7 @@ import pytest
 from agent.results.analysis import analyze
 from agent.results.analysis.nsight.stalls import Launch, analyze_launches
 from agent.results.analysis.usage import GIB, GpuUsage, JobUsage, NodeUsage, advise_job
-from agent.results.profiling import explain_error, export_commands, run_command
+from agent.results.profiling import explain_error
 
 STEP = "train.py(7): step"
 
@@ -100,7 +100,10 @@ def test_a_trace_rule_finds_its_fault_and_only_then(tmp_path, rule, bad):
     advice = program.analyze(tmp_path).advice
 
     assert [tip.rule for tip in advice][:1] == [rule] * bad
-    assert all("train.py" in tip.place and tip.max_speedup > 1.03 and tip.action.zh for tip in advice)
+    for tip in advice:
+        assert "train.py" in tip.place
+        assert tip.max_speedup > 1.03
+        assert tip.action.zh
 
 
 @pytest.mark.parametrize(("rule", "operator"), [("small_operators", "aten::add"), ("scalar_reads", "aten::item")])
@@ -219,11 +222,9 @@ def test_a_job_is_told_what_it_wasted(usage, rules):
 
 
 @pytest.mark.parametrize("tool", ["nsys", "ncu"])
-def test_nsight_is_given_the_program_as_it_is_and_its_errors_are_explained(tool):
-    assert run_command(tool, "out/p", ["python", "a b.py", "--set"])[-3:] == ["python", "a b.py", "--set"]
-    assert all(any(file in word for word in command) for file, command in export_commands(tool, "out/p").items())
-    assert "PATH" in explain_error(tool, f"bash: line 1: {tool}: command not found").en
-    assert "SYS_ADMIN" in explain_error(tool, "==ERROR== ERR_NVGPUCTRPERM - The user does not have permission").en
+def test_nsights_own_errors_are_explained(tool):
+    assert explain_error(tool, f"bash: line 1: {tool}: command not found").code == "profiling.not_installed"
+    assert explain_error(tool, "==ERROR== ERR_NVGPUCTRPERM - No permission").code == "profiling.counters_restricted"
     assert explain_error(tool, "FileNotFoundError: No such file or directory: 'data.csv'") is None
 
 

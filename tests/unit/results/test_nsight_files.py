@@ -9,7 +9,6 @@ import pytest
 from agent.core.errors import UsageError
 from agent.results.analysis import analyze
 from agent.results.numbers import locale_parser
-from agent.results.profiling import export_commands, run_command
 
 # What stands for the group mark and the decimal mark.
 LOCALES = [",.", ".,", " ,", "\u00a0,", "\u202f,", "\u2019."]
@@ -82,12 +81,6 @@ def test_every_locale_gives_the_same_figures(read, marks):
 )
 def test_a_number_that_could_be_either_follows_its_file(cells, first):
     assert locale_parser(cells)(cells[0]) == first
-
-
-@pytest.mark.parametrize("tool", ["nsys", "ncu"])
-def test_only_the_export_is_given_a_locale(tool):
-    assert all(command[:3] == ["env", "LC_ALL=C", tool] for command in export_commands(tool, "p").values())
-    assert "LC_ALL" not in " ".join(run_command(tool, "p", ["true"]))
 
 
 def test_text_that_ends_inside_a_table_gives_no_figure(read):

@@ -12,13 +12,17 @@ from agent.worker.devices.telemetry import strangers
 from agent.worker.run import processes
 
 COLUMNS = {key: key for key in ("memory_total_mib", "memory_used_mib", "utilization_pct", "temperature_c", "power_w")}
+PARSERS = {
+    "nvidia-smi/csv": lambda text: smi.gpus_of(smi.query_rows(text, smi.GPU_FIELDS), "nvidia"),
+    "rocm-smi": lambda text: smi.gpus_of(smi.rocm_smi_rows(text), "amd"),
+    "amd-smi": lambda text: smi.gpus_of(smi.amd_smi_rows(text), "amd"),
+}
 
 
 def test_parsers_agree_with_the_corpus(corpus):
-    parsers = {"nvidia-smi/csv": smi.parse_nvidia_gpus, "rocm-smi": smi.parse_rocm_smi, "amd-smi": smi.parse_amd_smi}
     checked = 0
     for name, expected in json.loads((corpus / "expected.json").read_text())["files"].items():
-        parse = parsers.get(os.path.dirname(name))
+        parse = PARSERS.get(os.path.dirname(name))
         if parse is None or name.endswith(".txt"):
             continue
         text, checked = (corpus / name).read_text(), checked + 1
@@ -33,7 +37,7 @@ def test_parsers_agree_with_the_corpus(corpus):
 
 
 def test_a_header_of_any_fields_is_no_gpu_and_power_falls_back():
-    assert [gpu["power_w"] for gpu in smi.parse_nvidia_gpus("power.draw.instant [W]\n9.5 W\n")] == [9.5]
+    assert [gpu["power_w"] for gpu in PARSERS["nvidia-smi/csv"]("power.draw.instant [W]\n9.5 W\n")] == [9.5]
 
 
 JSON = st.recursive(
@@ -46,7 +50,7 @@ JSON = st.recursive(
 
 @given(st.text() | st.text(",[] 1.N/A\nuuidname") | JSON.map(json.dumps))
 def test_parsers_give_numbers_or_unknown_for_any_text(text):
-    for gpu in smi.parse_nvidia_gpus(text) + smi.parse_rocm_smi(text) + smi.parse_amd_smi(text):
+    for gpu in (gpu for parse in PARSERS.values() for gpu in parse(text)):
         assert all(gpu[key] is None or type(gpu[key]) in (int, float) for key in COLUMNS)
 
 

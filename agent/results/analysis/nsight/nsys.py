@@ -82,7 +82,8 @@ class _Export:
         names = {key: sys.intern(value) for key, value in self._rows("StringIds", "id value")}
         trace, totals, sms = Trace(), Counter[str](), {}
         for key, name, major, count in self._rows("TARGET_INFO_GPU", "id name computeMajor smCount"):
-            trace.devices[key], sms[key] = TraceDevice(name, major), count
+            trace.devices.append(TraceDevice(key, name, major))
+            sms[key] = count
 
         def add(name: str, kind: Kind, row: list[Any], blocks_per_sm: float | None = None) -> None:
             start, end, device, correlation, process = row

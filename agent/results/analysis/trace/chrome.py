@@ -21,13 +21,14 @@ _OPENING = re.compile(
     rb'"traceEvents"\s*:\s*\[|\A\s*\[(?=\s*(\]\s*\Z|\{[^{}]{0,10000}(\{[^{}]*\}[^{}]{0,999})?"ph"\s*:))'
 )
 _BETWEEN = re.compile(rb"\}\s*,\s*(?=\{)")
+# The capitalised categories are those of torch 1.
 _KINDS = {
-    **dict.fromkeys(("cpu_op", "operator", ""), Kind.OPERATOR),
-    **dict.fromkeys(("cuda_runtime", "cuda_driver", "runtime"), Kind.RUNTIME),
-    **dict.fromkeys(("gpu_memcpy", "gpu_memset", "memcpy", "memset"), Kind.COPY),
+    **dict.fromkeys(("cpu_op", "Operator", ""), Kind.OPERATOR),
+    **dict.fromkeys(("cuda_runtime", "cuda_driver", "Runtime"), Kind.RUNTIME),
+    **dict.fromkeys(("gpu_memcpy", "gpu_memset", "Memcpy", "Memset"), Kind.COPY),
+    **dict.fromkeys(("kernel", "Kernel"), Kind.KERNEL),
     "python_function": Kind.PYTHON,
     "user_annotation": Kind.ANNOTATION,
-    "kernel": Kind.KERNEL,
 }
 T = TypeVar("T")
 
@@ -46,20 +47,14 @@ class _Event(Struct, gc=False):
     name: str = ""
     pid: int | str | None = None
     tid: int | str | None = None
-    ts: float | str | None = None
+    ts: float | None = None
     dur: float | None = None
     args: _Arguments | None = None
 
 
-class _Device(Struct, rename="camel"):
-    id: int | None = None
-    name: str | None = None
-    compute_major: int | None = None
-
-
 class _Document(Struct, rename="camel"):
     trace_events: list[_Event]
-    device_properties: list[_Device] | None = None
+    device_properties: list[TraceDevice] | None = None
 
 
 def is_trace(head: bytes) -> bool:
@@ -69,15 +64,13 @@ def is_trace(head: bytes) -> bool:
 def read_trace(head: bytes, stream: io.BufferedIOBase, limits: Limits) -> Trace:
     trace, absent, origin = Trace(), _Arguments(), None
     threads: dict[tuple[Hashable, Hashable], tuple[Hashable, Hashable]] = {}
-    kinds: dict[str | None, Kind | None] = {}
     on_device = (Kind.KERNEL, Kind.COPY)
     recordings: list[float] = []
     of_torch = b'"schemaVersion"' in head
     for piece in _pieces(head, stream, trace, limits):
         for event in piece:
-            if event.ph != "X" or event.ts is None or event.dur is None:
+            if event.ph != "X" or (ts := event.ts) is None or event.dur is None:
                 continue
-            ts = event.ts if isinstance(event.ts, float) else _time(event.ts)
             if event.cat == "Trace":
                 recordings.append(ts + event.dur)
                 continue
@@ -91,9 +84,7 @@ def read_trace(head: bytes, stream: io.BufferedIOBase, limits: Limits) -> Trace:
                 trace.start = start
             if end > trace.end:
                 trace.end = end
-            if event.cat not in kinds:
-                kinds[event.cat] = _KINDS.get((event.cat or "").lower())
-            if (kind := kinds[event.cat]) is None:
+            if (kind := _KINDS.get(event.cat or "")) is None:
                 continue
             of_torch = of_torch or bool(event.cat) or event.pid == "CPU functions" or "aten::" in event.name
             name, args = sys.intern(event.name), event.args or absent
@@ -116,13 +107,6 @@ def read_trace(head: bytes, stream: io.BufferedIOBase, limits: Limits) -> Trace:
         if call.end > stopped > call.start and call.kind is Kind.ANNOTATION:
             call.end = stopped
     return trace
-
-
-def _time(text: str) -> float:
-    try:
-        return float(text)
-    except ValueError:
-        raise cut_off("an event's time is not a number") from None
 
 
 def _pieces(head: bytes, stream: io.BufferedIOBase, trace: Trace, limits: Limits) -> Iterator[list[_Event]]:
@@ -151,7 +135,7 @@ def _pieces(head: bytes, stream: io.BufferedIOBase, trace: Trace, limits: Limits
     except msgspec.DecodeError as error:
         reason = str(error).partition(" (byte")[0].partition(" - at")[0]
         raise cut_off("its JSON stops in the middle" if "truncated" in reason else reason) from error
-    trace.devices = {card.id: TraceDevice(card.name, card.compute_major) for card in document.device_properties or ()}
+    trace.devices = document.device_properties or []
     yield document.trace_events
 
 

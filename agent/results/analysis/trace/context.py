@@ -66,17 +66,17 @@ class Work(Struct, gc=False):
     frame: "Frame | None" = None
 
 
-@dataclass
-class TraceDevice:
+class TraceDevice(Struct, rename="camel"):
+    id: int | None = None
     name: str | None = None
-    capability: int | None = None  # The major number.
+    compute_major: int | None = None
 
 
 @dataclass
 class Trace:
     calls: list[HostCall] = field(default_factory=list)
     work: list[Work] = field(default_factory=list)
-    devices: dict[Hashable, TraceDevice] = field(default_factory=dict)
+    devices: list[TraceDevice] = field(default_factory=list)
     start: float = float("inf")
     end: float = float("-inf")
 
@@ -250,11 +250,6 @@ def _classify(name: str, kind: Kind) -> tuple[str, str, Activity | None]:
     return re.sub(r" at 0x\w+", "", name), "scope" if name.startswith("nn.Module") else "other", activity
 
 
-@functools.lru_cache(maxsize=2**10)
-def _is_sync(name: str) -> bool:
-    return _SYNC.match(name) is not None
-
-
 @dataclass
 class Thread:
     """Which frame was running when: `frames[i]` from `times[i]` until the next time."""
@@ -322,7 +317,7 @@ def attribute(trace: Trace) -> CallTree:
         if call.kind is runtime:
             if call.correlation in wanted:
                 launches[call.correlation] = call, parent
-            if _is_sync(call.name):
+            if _SYNC.match(call.name):
                 context.syncs.append(Sync(outer.start if outer.kind is Kind.OPERATOR else call.start, call.end, parent))
         thread.open.append((end if end < call.end else call.end, call, frame))
         thread.times.append(call.start)

@@ -136,8 +136,6 @@ def exposed_transfers(line: Timeline) -> Tip | None:
 
 def exposed_communication(line: Timeline) -> Tip | None:
     cost = _times(work for work in line.work if work.kind is Kind.KERNEL and is_communication(work.name))
-    if not _sum(cost):
-        return None
     exposed = line.split["communication"]
     return _tip("exposed_communication", cost, line, saving=exposed, exposed=duration(exposed))
 
@@ -149,7 +147,7 @@ def is_plain_fp32(kernel: str) -> bool:
 
 
 def tensor_cores(line: Timeline) -> Tip | None:
-    if (line.device.capability or 7) < 7 or "GTX" in (line.device.name or ""):
+    if (line.device.compute_major or 7) < 7 or "GTX" in (line.device.name or ""):
         return None
     cost = _times(kernel for kernel in line.kernels if is_plain_fp32(kernel.name))
     if _sum(cost) <= 0.3 * line.split["compute"]:

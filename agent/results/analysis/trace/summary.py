@@ -45,7 +45,8 @@ def analyze_trace(trace: Trace) -> Analysis:
         > rules.STARVED * line.span_us,
     }
     remarks = [message(code) for code, is_true in applies.items() if is_true]
-    hot, outline = _bottom_up(line), list(_top_down(line.root))[:MAX_TREE_ROWS]
+    hot, shown = _bottom_up(line), _outline(line.root, MIN_TREE_SHARE * line.root.total_us)
+    outline = [(level - 1, frame.name, frame.total_us) for frame, level, _ in shown if level][:MAX_TREE_ROWS]
     facts |= {
         "device": line.device.name,
         "time_split_us": {part: round(us, 3) for part, us in line.split.items()},
@@ -99,18 +100,15 @@ def _split_table(line: Timeline) -> AnalysisTable:
     return AnalysisTable(message("trace.split"), labels("part", "time", "share"), rows)
 
 
-def _top_down(root: Frame) -> Iterator[tuple[int, str, float]]:
-    """Yield the depth, name and time of the costliest frames, as an outline."""
-    pending = [(0, frame) for frame in reversed(root.heaviest())]
-    while pending:
-        depth, frame = pending.pop()
-        if frame.total_us < MIN_TREE_SHARE * root.total_us:
-            continue
-        children = frame.heaviest()
-        if not frame.is_wrapper:
-            yield depth, frame.name, frame.total_us
-            depth += 1
-        pending += [(depth, child) for child in reversed(children)]
+def _outline(frame: Frame, least_us: float, level: int = 0, left_us: float = 0) -> Iterator[tuple[Frame, int, float]]:
+    """Yield the frames that are worth showing, costliest first, with their level and their place in a flame graph."""
+    if not frame.is_wrapper:
+        yield frame, level, left_us
+        level += 1
+    for child in frame.heaviest():
+        if child.total_us >= least_us:
+            yield from _outline(child, least_us, level, left_us)
+        left_us += child.total_us
 
 
 def _bottom_up(line: Timeline) -> list[dict[str, Any]]:
@@ -161,28 +159,15 @@ def _label(frame: Frame, room: int) -> str:
     return short(name.rpartition("/")[2] if frame.kind is Kind.PYTHON else name, room)
 
 
-def _visible_frames(root: Frame) -> Iterator[tuple[Frame, int, float, float]]:
-    """Yield each frame that is wide enough to see, with its level, its left edge and its width, as shares."""
-    pending = [(root, 0, 0.0)] if root.total_us else []
-    while pending:
-        frame, level, left = pending.pop()
-        children = frame.heaviest()
-        if not frame.is_wrapper:
-            yield frame, level, left, frame.total_us / root.total_us
-            level += 1
-        for child in children if level < MAX_LEVELS else ():
-            if child.total_us >= MIN_SHARE * root.total_us:
-                pending.append((child, level, left))
-            left += child.total_us / root.total_us
-
-
 def flame_graph(root: Frame) -> bytes:
     """Return the calling context as a PNG image, with the callers on top."""
     from matplotlib.collections import PatchCollection
     from matplotlib.patches import Rectangle
 
-    drawn = list(_visible_frames(root))
-    levels = max((level for _, level, _, _ in drawn), default=0) + 1
+    whole = root.total_us or 1
+    shown = _outline(root, MIN_SHARE * whole)
+    drawn = [(frame, level, left / whole, frame.total_us / whole) for frame, level, left in shown if level < MAX_LEVELS]
+    levels = max(level for _, level, _, _ in drawn) + 1
     shapes = [Rectangle((left, level), width, 1) for _, level, left, width in drawn]
     colours = [_COLOURS[_group(frame)] for frame, *_ in drawn]
     with figure(_WIDTH_IN, _ROW_IN * (levels + 2), font="DejaVu Sans Mono") as graph:
@@ -193,6 +178,5 @@ def flame_graph(root: Frame) -> bytes:
             if (room := int(width * _CHARS_ACROSS) - 1) >= 4:
                 axes.text(left + 0.002, level + 0.55, _label(frame, room), size=7, va="center")
         keys = [Rectangle((0, 0), 1, 1, color=c, label=group) for group, c in _COLOURS.items() if c in colours]
-        if keys:
-            axes.legend(handles=keys, loc="lower left", ncols=len(keys), frameon=False, fontsize=8)
+        axes.legend(handles=keys, loc="lower left", ncols=len(keys), frameon=False, fontsize=8)
         return png(graph)

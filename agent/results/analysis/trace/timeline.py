@@ -88,9 +88,8 @@ def gpu_timeline(trace: Trace, context: CallTree) -> Timeline:
         "copies": busy - any_kernel,
         "idle": span - busy,
     }
-    timeline = Timeline(
-        context.root, span, split, defaultdict(float), work, device=trace.devices.get(device, TraceDevice())
-    )
+    card = next((card for card in trace.devices if card.id == device), TraceDevice())
+    timeline = Timeline(context.root, span, split, defaultdict(float), work, device=card)
     _explain_idle(timeline, _gaps(work, start, end), context)
     return timeline
 
