@@ -49,41 +49,17 @@ _HINTS = {
 }
 
 
-class Finisher:
-    """Follows runs in the background, so that each gets its note even if no client asks again."""
-
-    def __init__(self, service: Service) -> None:
-        self._service = service
-        self._tasks: dict[str, asyncio.Task[None]] = {}
-
-    async def pick_up(self) -> None:
-        for run in await self._service.runs(LOOK_BACK_RUNS):
-            self.follow(run)
-
-    def follow(self, run: Run, may_start: bool = False) -> None:
-        """Follow a run. One that never reached its host is started only for the call that has just asked for it."""
-        if not run.is_published and run.id not in self._tasks and (run.placement.accepted or may_start):
-            self._tasks[run.id] = asyncio.create_task(self._finish(run.id))
-            self._tasks[run.id].add_done_callback(lambda _: self._tasks.pop(run.id))
-
-    async def _finish(self, run_id: str) -> None:
-        pause_s = FIRST_RETRY_S
-        while True:
-            try:
-                await self._service.wait(run_id)
+async def _finish(service: Service, run_id: str) -> None:
+    """Follow a run in the background, so that it gets its note even if no client asks again."""
+    for attempt in itertools.count():
+        try:
+            await service.wait(run_id)
+            return
+        except LabError as error:
+            logging.getLogger("gpu-experiment").warning("Run %s: %s", run_id, error)
+            if error.kind not in TRANSIENT_KINDS:
                 return
-            except LabError as error:
-                logging.getLogger("gpu-experiment").warning("Run %s: %s", run_id, error)
-                if error.kind not in TRANSIENT_KINDS:
-                    return
-            await asyncio.sleep(pause_s)
-            pause_s = min(2 * pause_s, LONGEST_RETRY_S)
-
-    async def close(self) -> None:
-        tasks = list(self._tasks.values())
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        await asyncio.sleep(min(FIRST_RETRY_S * 2**attempt, LONGEST_RETRY_S))
 
 
 class _Steps(Progress):
@@ -105,7 +81,14 @@ class _Steps(Progress):
 
 class Handlers:
     def __init__(self, service: Service) -> None:
-        self._service, self.finisher = service.for_model(), Finisher(service)
+        self._service, self._as_user = service.for_model(), service
+        self.followers: dict[str, asyncio.Task[None]] = {}
+
+    def follow(self, run: Run, may_start: bool = False) -> None:
+        """Follow a run. One that never reached its host is started only for the call that has just asked for it."""
+        if not run.is_published and run.id not in self.followers and (run.placement.accepted or may_start):
+            self.followers[run.id] = asyncio.create_task(_finish(self._as_user, run.id))
+            self.followers[run.id].add_done_callback(lambda _: self.followers.pop(run.id))
 
     async def list_tools(self, context: Request, params: object) -> types.ListToolsResult:
         tools = [
@@ -125,7 +108,7 @@ class Handlers:
         finally:
             reporter.cancel()
             if steps.run and params.name != "fetch_results":  # Also when the client has cancelled the call.
-                self.finisher.follow(steps.run, may_start=params.name in ("run_experiment", "compare_runs"))
+                self.follow(steps.run, may_start=params.name in ("run_experiment", "compare_runs"))
         text = types.TextContent(type="text", text=json.dumps(reply, ensure_ascii=False, separators=(",", ":")))
         return types.CallToolResult(content=[text], structured_content=reply, is_error=failed)
 
@@ -176,7 +159,8 @@ def _version() -> str:
 @asynccontextmanager
 async def serving(service: Service) -> AsyncIterator[Server[Any]]:
     handlers = Handlers(service)
-    await handlers.finisher.pick_up()
+    for run in await service.runs(LOOK_BACK_RUNS):
+        handlers.follow(run)
     try:
         yield Server(
             "gpu-experiment",
@@ -189,7 +173,9 @@ async def serving(service: Service) -> AsyncIterator[Server[Any]]:
             on_read_resource=handlers.read_resource,
         )
     finally:
-        await handlers.finisher.close()
+        for follower in handlers.followers.values():
+            follower.cancel()
+        await asyncio.gather(*handlers.followers.values(), return_exceptions=True)
 
 
 async def serve_stdio(service: Service) -> None:

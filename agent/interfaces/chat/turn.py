@@ -4,17 +4,15 @@ import json
 import re
 from asyncio import sleep, to_thread
 from collections import Counter, defaultdict
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import anthropic
 
-from agent.core.errors import ErrorKind, HostError, LabError, UsageError
+from agent.core.errors import HostError, LabError, UsageError
 from agent.core.events import Progress
 from agent.core.secrets import known_secrets, masked
 from agent.core.settings import load_settings
-from agent.interfaces.chat.conversation import Block, Conversation, Message, text_block, tool_result, without_thinking
+from agent.interfaces.chat.conversation import Block, Conversation, text_block, tool_result, without_thinking
 from agent.interfaces.chat.triggers import EXAMPLES, Answer
 from agent.interfaces.tools import TOOLS, Caller, briefing
 from agent.service import Service
@@ -28,8 +26,6 @@ _STATUSES |= {"not_found_error": 404, "request_too_large": 413, "rate_limit_erro
 # These two have no status of their own, and mostly no code.
 _UNPAID = re.compile(r"credit balance|API usage limits|spend_limit", re.IGNORECASE)
 _TOO_LONG = re.compile(r"prompt is too long|context (window|size|length|limit)", re.IGNORECASE)
-
-Mask = Callable[[str], str]
 
 MAX_TOKENS = 16_000
 _CACHED = {"cache_control": {"type": "ephemeral"}}
@@ -47,37 +43,39 @@ _TOKENS = (
 )
 
 
-class Transient(HostError):
-    """A failure that may pass. `wait_s` is how long the server asked to be left alone."""
-
-    def __init__(self, kind: ErrorKind, message: str, hint: str, wait_s: float = 0) -> None:
-        super().__init__(kind, message, hint)
-        self.wait_s = wait_s
+class Unfinished(LabError):
+    exit_status = 1
 
 
-def broken_reply(reason: str) -> Transient:
-    return Transient("model", f"The model's reply was cut off: {reason}", f"Nothing is lost: {TRY_AGAIN}.")
+def _broken_reply(reason: str) -> HostError:
+    return HostError("model", f"The model's reply was cut off: {reason}", f"Nothing is lost: {TRY_AGAIN}.")
 
 
-def explain(error: Exception, model: str, has_begun: bool, mask: Mask) -> LabError:
+def _explain(error: Exception, model: str, has_begun: bool, secrets: list[str]) -> LabError:
+    """Name the cause of a failed request. A `HostError` may pass, and is retried."""
     if isinstance(error, anthropic.APIStatusError):
-        return _from_status(error, model, _shown(str(error.api_message or error.body or "(nothing)"), mask))
+        return _from_status(error, model, _shown(str(error.api_message or error.body or "(nothing)"), secrets))
     cause = error.__cause__ if isinstance(error, anthropic.APIConnectionError) else None
-    said = _shown(str(cause or "") or str(error) or type(error).__name__, mask)
+    said = _shown(str(cause or "") or str(error) or type(error).__name__, secrets)
     if has_begun:
-        return broken_reply(said)
+        return _broken_reply(said)
     if isinstance(error, anthropic.APIConnectionError):
         hint = f"Check the network, ANTHROPIC_BASE_URL and HTTPS_PROXY, then {TRY_AGAIN}."
-        return Transient("model", f"The API at {error.request.url.host} cannot be reached: {said}", hint)
+        return HostError("model", f"The API at {error.request.url.host} cannot be reached: {said}", hint)
     hint = "Check the values of ANTHROPIC_API_KEY, ANTHROPIC_BASE_URL and the proxy variables."
     return UsageError("model", f"No request could be made to the API: {said}", hint)
 
 
-def _shown(text: str, mask: Mask) -> str:
+def _shown(text: str, secrets: list[str]) -> str:
     """Masked before it is cut, since half a secret is not recognised. A proxy's answer is often a web page."""
     if text.lstrip().startswith("<"):
         text = re.sub(r"(?is)<(script|style)\b.*?</\1>|<[^<>]*>", " ", text[:100_000])
-    return " ".join(mask(text).split())[:400]
+    return " ".join(masked(text, secrets).split())[:400]
+
+
+def _retry_after_s(error: BaseException | None) -> float:
+    asked = error.response.headers.get("retry-after", "") if isinstance(error, anthropic.APIStatusError) else ""
+    return float(asked) if re.fullmatch(r"\d{1,9}(\.\d+)?", asked) else 0
 
 
 def _from_status(error: anthropic.APIStatusError, model: str, said: str) -> LabError:
@@ -105,94 +103,21 @@ def _from_status(error: anthropic.APIStatusError, model: str, said: str) -> LabE
         return UsageError("base_url", message(f"The server has no Messages API at {url.path}"), hint)
     if status == 413 or (status == 400 and _TOO_LONG.search(words)):
         return UsageError("too_long", message("The conversation is too long for the model"), NEW_CHAT)
-    asked = error.response.headers.get("retry-after", "")
-    wait_s = float(asked) if re.fullmatch(r"\d{1,9}(\.\d+)?", asked) else 0
     if status == 429:
-        hint = f"Wait {f'{wait_s:.0f} s' if wait_s >= 1 else 'a minute'}, then {TRY_AGAIN}."
-        return Transient("rate_limit", message("The account's rate limit was reached"), hint, wait_s)
+        wait = f"{wait_s:.0f} s" if (wait_s := _retry_after_s(error)) >= 1 else "a minute"
+        hint = f"Wait {wait}, then {TRY_AGAIN}."
+        return HostError("rate_limit", message("The account's rate limit was reached"), hint)
     if status in (408, 409) or status >= 500:
-        return Transient("model", message("The API is not available"), f"Wait a little, then {TRY_AGAIN}.", wait_s)
+        return HostError("model", message("The API is not available"), f"Wait a little, then {TRY_AGAIN}.")
     hint = "Correct what the server names. If that is one of the messages, start a new chat, without --continue."
     return UsageError("model", message("The API refused the request"), hint)
 
 
-@dataclass(frozen=True)
-class Response:
-    blocks: list[Block]
-    stop_reason: str
-    explanation: str  # Of a refusal.
-    malformed: set[str]  # Tool calls whose arguments were not whole JSON.
-
-
-class Claude:
-    def __init__(self, credentials: dict[str, Any], model: str, mask: Mask) -> None:
-        self._model, self._mask = model, mask
-        self.usage: Counter[str] = Counter()
-        try:
-            # The caller retries: the SDK would wait in silence, and does not retry once a stream has begun.
-            self._client = anthropic.AsyncAnthropic(**credentials, max_retries=0)
-        except Exception as error:  # The HTTP library's, for a base URL or a proxy that it cannot use.
-            raise explain(error, model, False, mask) from error
-
-    async def close(self) -> None:
-        await self._client.close()
-
-    async def respond(
-        self, system: list[str], messages: list[Message], on_text: Callable[[str], None], on_end: Callable[[], None]
-    ) -> Response:
-        """Get one reply. `on_text` gets each piece of text, and `on_end` is called after each block of text."""
-        # One cache point after the tools and system prompt, and one that moves with the conversation.
-        *earlier, last = messages
-        request: dict[str, Any] = {
-            "system": [{"type": "text", "text": text, **_CACHED} for text in system],
-            "tools": [{"name": t.name, "description": t.description, "input_schema": t.schema} for t in TOOLS.values()],
-            "messages": [*earlier, {**last, "content": [*last["content"][:-1], last["content"][-1] | _CACHED]}],
-        }
-        arguments: defaultdict[int, str] = defaultdict(str)
-        message = None
-        try:
-            async with self._client.messages.stream(model=self._model, max_tokens=MAX_TOKENS, **request) as stream:
-                async for event in stream:
-                    message = stream.current_message_snapshot
-                    if event.type == "text":
-                        on_text(event.text)
-                    elif event.type == "content_block_stop" and event.content_block.type == "text":
-                        on_end()
-                    elif event.type == "content_block_delta" and event.delta.type == "input_json_delta":
-                        arguments[event.index] += event.delta.partial_json
-        except BrokenPipeError:
-            raise
-        except Exception as error:  # A stream that breaks raises whatever the HTTP or JSON library does.
-            raise explain(error, self._model, message is not None, self._mask) from error
-        finally:  # Half a reply is charged too.
-            usage = message.usage.to_dict() if message and message.usage else {}
-            self.usage.update({key: count for key, count in usage.items() if isinstance(count, int)})
-        if message is None and "event-stream" not in (sent := stream.response.headers.get("content-type", "data")):
-            raise UsageError("base_url", f"{stream.response.url.host} sent {sent}, not a model's reply.", CHECK_URL)
-        if message is None or message.stop_reason is None:
-            raise broken_reply("the server ended the stream early.")
-        blocks = [block.to_dict(exclude_none=True, warnings=False) for block in message.content]
-        # The SDK silently completes half a JSON text.
-        malformed = {str(blocks[index].get("id")) for index, text in arguments.items() if not _is_json(text or "{}")}
-        for block in blocks:
-            if not isinstance(block.get("input", {}), dict):  # The API would refuse to take it back.
-                block["input"] = {}
-                malformed.add(str(block["id"]))
-        explanation = getattr(message.stop_details, "explanation", None) or ""
-        # A call that was repaired is no longer what the thinking after it was signed with.
-        return Response(without_thinking(blocks) if malformed else blocks, message.stop_reason, explanation, malformed)
-
-
-def _is_json(text: str) -> bool:
+def _is_object(text: str) -> bool:
     try:
-        json.loads(text)
+        return isinstance(json.loads(text), dict)
     except (ValueError, RecursionError):
         return False
-    return True
-
-
-class Unfinished(LabError):
-    exit_status = 1
 
 
 class _Printer:
@@ -225,47 +150,42 @@ class Turn:
         self._service, self._progress, self._conversation, self._lang = service, progress, conversation, lang
         self._texts: list[str] = []
         self._run_ids: list[str] = []
+        self._usage = Counter[str]()
+        self._malformed: set[str] = set()  # Tool calls whose arguments were not a whole JSON object.
 
-    async def take(self, credentials: dict[str, str], model: str | None) -> Answer:
+    async def take(self, credentials: dict[str, Any], model: str | None) -> Answer:
         settings = load_settings(self._service.workspace)
         # Once for each message: a prompt that changed with every run could never be cached.
         self._conversation.brief([briefing.RULES, await to_thread(briefing.situation, self._service.policy)])
-        claude = Claude(credentials, model or settings.model, self._mask)
         try:
-            await self._converse(claude, settings.max_turns)
+            await self._converse(credentials, model or settings.model, settings.max_turns)
         except LabError as error:
-            error.message, error.context = self._mask(error.message), (await self._answer(claude)).as_json()
+            error.message, error.context = self._mask(error.message), (await self._answer()).as_json()
             raise
         finally:
-            await claude.close()
-            if claude.usage:
-                self._progress.notice(_TOKENS.format(claude.usage))
-        return await self._answer(claude)
+            if self._usage:
+                self._progress.notice(_TOKENS.format(self._usage))
+        return await self._answer()
 
     def _mask(self, text: str) -> str:
         return str(masked(text, known_secrets(self._service.workspace)))
 
-    async def _answer(self, claude: Claude) -> Answer:
-        runs = [await self._service.status(run_id) for run_id in self._run_ids]
-        return Answer(self._mask("\n\n".join(self._texts)), runs, dict(claude.usage))
+    async def _answer(self) -> Answer:
+        runs = [await self._service.status(run_id) for run_id in dict.fromkeys(self._run_ids)]
+        return Answer(self._mask("\n\n".join(self._texts)), runs, dict(self._usage))
 
-    async def _converse(self, claude: Claude, max_turns: int) -> None:
+    async def _converse(self, credentials: dict[str, Any], model: str, max_turns: int) -> None:
         for _ in range(max_turns):
-            response = await self._respond(claude)
-            if response.stop_reason == "refusal":
-                message = f"The model declined to answer. {response.explanation}".strip()
-                raise Unfinished("refusal", message, "Rephrase it in a new chat, or use the commands.")
-            await self._keep(response.blocks)
-            if response.stop_reason == "model_context_window_exceeded":
+            blocks, stop_reason = await self._respond(credentials, model)
+            await self._keep(blocks)
+            if stop_reason == "model_context_window_exceeded":
                 raise Unfinished("too_long", "The conversation has filled the model's context window.", NEW_CHAT)
-            calls = [block for block in response.blocks if block["type"] == "tool_use"]
+            calls = [block for block in blocks if block["type"] == "tool_use"]
             for call in calls:  # In order: a note cannot be written before its run has ended.
-                reply, failed = await self._call(call, response)
-                result = tool_result(call["id"], json.dumps(reply, ensure_ascii=False), failed)
-                await self._conversation.add("user", [result])
-            if calls or response.stop_reason == "pause_turn":
+                await self._call(call, stop_reason)
+            if calls or stop_reason == "pause_turn":
                 continue
-            if response.stop_reason == "max_tokens":
+            if stop_reason == "max_tokens":
                 raise Unfinished("max_tokens", "The reply reached the model's length limit.", f"{_CONTINUE}.")
             if not self._texts:
                 raise Unfinished("no_reply", "The model ended its turn without any text.", f"{_CONTINUE}.")
@@ -273,40 +193,88 @@ class Turn:
         hint = f"{_CONTINUE}, or raise max_turns in gpu-experiment.toml."
         raise Unfinished("max_turns", f"The model was stopped after {max_turns} turns.", hint)
 
-    async def _respond(self, claude: Claude) -> Response:
+    async def _respond(self, credentials: dict[str, Any], model: str) -> tuple[list[Block], str]:
         """Get one reply, with retries. Tool calls run only once their reply is whole, so a retry repeats none."""
-        waits_s, conversation = list(RETRY_WAITS_S), self._conversation
+        waits_s = list(RETRY_WAITS_S)
         while True:
             printer = _Printer(self._progress, known_secrets(self._service.workspace))
             try:
-                return await claude.respond(conversation.system, conversation.messages, printer.add, printer.end_block)
-            except Transient as error:
+                return await self._stream(credentials, model, printer)
+            except HostError as error:
                 if printer.printed:  # It cannot be taken back, and the same request would bring it again.
                     await self._keep([text_block(printer.printed.rstrip())])
-                    await conversation.add("user", [text_block(_RESUME)])
-                if not waits_s or error.wait_s > LONGEST_WAIT_S:
+                    await self._conversation.add("user", [text_block(_RESUME)])
+                asked_s = _retry_after_s(error.__cause__)
+                if not waits_s or asked_s > LONGEST_WAIT_S:
                     raise
-                wait_s = max(waits_s.pop(0), error.wait_s)
+                wait_s = max(waits_s.pop(0), asked_s)
                 self._progress.notice(f"{error.message}\nTrying again in {wait_s:g} s.")
                 await sleep(wait_s)
+
+    async def _stream(self, credentials: dict[str, Any], model: str, printer: _Printer) -> tuple[list[Block], str]:
+        """Send the conversation. Return the reply's blocks, and why it stopped."""
+        # One cache point after the tools and system prompt, and one that moves with the conversation.
+        *earlier, last = self._conversation.messages
+        request: dict[str, Any] = {
+            "system": [text_block(text) | _CACHED for text in self._conversation.system],
+            "tools": [{"name": t.name, "description": t.description, "input_schema": t.schema} for t in TOOLS.values()],
+            "messages": [*earlier, {**last, "content": [*last["content"][:-1], last["content"][-1] | _CACHED]}],
+        }
+        arguments: defaultdict[int, str] = defaultdict(str)
+        message = None
+        try:
+            # The SDK's own retries would wait in silence, and end once a stream has begun.
+            client = anthropic.AsyncAnthropic(**credentials, max_retries=0)
+            async with client, client.messages.stream(model=model, max_tokens=MAX_TOKENS, **request) as stream:
+                async for event in stream:
+                    message = stream.current_message_snapshot
+                    if event.type == "text":
+                        printer.add(event.text)
+                    elif event.type == "content_block_stop" and event.content_block.type == "text":
+                        printer.end_block()
+                    elif event.type == "content_block_delta" and event.delta.type == "input_json_delta":
+                        arguments[event.index] += event.delta.partial_json
+        except BrokenPipeError:
+            raise
+        except Exception as error:  # A bad URL or proxy, or a broken stream, raises whatever the HTTP library does.
+            raise _explain(error, model, message is not None, known_secrets(self._service.workspace)) from error
+        finally:  # Half a reply is charged too.
+            usage = message.usage.to_dict() if message and message.usage else {}
+            self._usage.update({key: count for key, count in usage.items() if isinstance(count, int)})
+        if message is None and "event-stream" not in (sent := stream.response.headers.get("content-type", "data")):
+            raise UsageError("base_url", f"{stream.response.url.host} sent {sent}, not a model's reply.", CHECK_URL)
+        if message is None or message.stop_reason is None:
+            raise _broken_reply("the server ended the stream early.")
+        if message.stop_reason == "refusal":
+            said = f"The model declined to answer. {getattr(message.stop_details, 'explanation', None) or ''}"
+            raise Unfinished("refusal", said.strip(), "Rephrase it in a new chat, or use the commands.")
+        blocks = [block.to_dict(exclude_none=True, warnings=False) for block in message.content]
+        # The SDK silently completes half a JSON text, and the API would not take back anything but an object.
+        calls = {index: block for index, block in enumerate(blocks) if "input" in block}
+        malformed = [call for at, call in calls.items() if not _is_object(arguments[at] or json.dumps(call["input"]))]
+        for call in malformed:
+            call["input"] = {}
+            self._malformed.add(str(call["id"]))
+        # A call that was repaired is no longer what the thinking after it was signed with.
+        return without_thinking(blocks) if malformed else blocks, message.stop_reason
 
     async def _keep(self, blocks: list[Block]) -> None:
         if (text := "".join(block["text"] for block in blocks if block["type"] == "text")).strip():
             self._texts.append(text)
         await self._conversation.add("assistant", blocks)
 
-    async def _call(self, call: Block, response: Response) -> tuple[dict[str, Any], bool]:
+    async def _call(self, call: Block, stop_reason: str) -> None:
         name, arguments = call["name"], call["input"]
         if name in ("run_experiment", "compare_runs") and self._lang == "zh":
             arguments = {"lang": "zh", **arguments}
         self._progress.notice(f"→ {name} {self._mask(json.dumps(arguments, ensure_ascii=False))[:150]}")
-        if response.stop_reason not in ("tool_use", "end_turn") or call["id"] in response.malformed:
+        if stop_reason not in ("tool_use", "end_turn") or call["id"] in self._malformed:
             error = UsageError("cut_off", "The arguments were not a whole JSON object.", "Send it again.")
             reply, failed = error.as_json(), True
         else:
             reply, failed = await TOOLS.answer(Caller(self._service, self._progress), name, arguments)
-        if "run_id" in reply and reply["run_id"] not in self._run_ids:
+        if "run_id" in reply:
             self._run_ids.append(reply["run_id"])
         if failed:
             self._progress.notice(f"  {reply['error']['message']}")
-        return reply, failed
+        await self._conversation.add("user", [tool_result(call["id"], json.dumps(reply, ensure_ascii=False), failed)])

@@ -10,7 +10,7 @@ import click
 
 from agent.core.errors import LabError, UsageError
 from agent.core.files import write_atomically
-from agent.core.workspace import Workspace, asset, is_workspace
+from agent.core.workspace import asset, is_workspace
 from agent.interfaces.chat.conversation import Chat
 from agent.interfaces.cli.output import say
 from agent.interfaces.cli.session import Session, asker, command, print_json
@@ -91,11 +91,16 @@ def serve_command(session: Session, port: int | None, bind: str, hosts: tuple[st
 def install_command(session: Session, folder: str | None, force: bool) -> None:
     """Install the skill for a coding agent, and make Claude Code load MEMORY.md."""
     root = session.workspace.root
-    path = install_skill(Path(folder).expanduser().absolute() if folder else root / ".claude/skills", force)
+    path = (Path(folder).expanduser().absolute() if folder else root / ".claude/skills") / _FILE
+    skill = asset(f"skills/{_FILE}").read_bytes()
+    if path.exists() and path.read_bytes() != skill and not force:
+        raise UsageError("exists", f"{path} was edited, or is from another version.", "Add --force to replace it.")
+    write_atomically(path, skill)
     if folder and not is_workspace(root):  # A skill for every project is installed from anywhere.
         rule, text = None, "To make Claude Code load MEMORY.md, run `gpu-experiment skill install` in your workspace."
     else:
-        rule = str(install_rule(session.workspace))
+        rule = str(root / _RULE_FILE)
+        write_block(Path(rule), _RULE)  # What the user has added outside the block is kept.
         text = f"Wrote {rule}\nClaude Code will load MEMORY.md whenever you start it in {root}"
     session.show({"path": str(path), "rule": rule}, lambda: say(f"Wrote {path}\n{text}"))
 
@@ -118,18 +123,3 @@ def tool_command(session: Session, name: str, arguments: str) -> int:
     reply = session.serve(lambda: tool.call(Caller(session.service), values))
     print_json(reply)
     return int(name == "run_experiment" and reply["state"] not in ("queued", "running", "succeeded"))
-
-
-def install_skill(skills: Path, force: bool) -> Path:
-    path, text = skills / _FILE, asset(f"skills/{_FILE}").read_bytes()
-    if path.exists() and path.read_bytes() != text and not force:
-        raise UsageError("exists", f"{path} was edited, or is from another version.", "Add --force to replace it.")
-    write_atomically(path, text)
-    return path
-
-
-def install_rule(workspace: Workspace) -> Path:
-    """Write the rule that imports MEMORY.md. Text that the user has added outside its block is kept."""
-    path = workspace.root / _RULE_FILE
-    write_block(path, _RULE)
-    return path

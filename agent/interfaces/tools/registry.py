@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from inspect import getdoc
-from typing import Any, TypeVar, get_type_hints
+from typing import Any, get_type_hints
 
 from pydantic_core import to_jsonable_python
 
@@ -40,7 +40,7 @@ class Effect(Enum):
     RUNS = auto()  # It starts a script, which can do whatever its account can.
 
 
-Handler = TypeVar("Handler", bound=Callable[[Caller, Any], Awaitable[ToolReply]])
+Handler = Callable[[Caller, Any], Awaitable[ToolReply]]
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Tool:
     name: str
     description: str
     arguments: type[Strict]
-    handler: Callable[[Caller, Any], Awaitable[ToolReply]]
+    handler: Handler
     effect: Effect
 
     @property
