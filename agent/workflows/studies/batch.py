@@ -48,11 +48,15 @@ class _Record(Stored):
 async def run_group(
     context: Context, group: str | None, host: str | None, spec: RunSpec, fresh: bool, detach: bool
 ) -> Batch:
-    study = _BatchStudy(context, group, context.profile(host).name, spec)
+    host = context.profile(host).name
+    study = _BatchStudy(context, group, host, spec)
     await run_study(study, fresh=fresh, detach=detach)
+    names = [trial.key for trial in study.trials]
+    runs = {name: study.runs[name] for name in names if name in study.runs}
+    batch = Batch(host, names, runs, study.errors, study.earlier)
     if study.stopped:
-        raise StudyStopped(study.stopped, study.result) from study.stopped
-    return study.result
+        raise StudyStopped(study.stopped, batch) from study.stopped
+    return batch
 
 
 class _BatchStudy(Checklist):
@@ -63,13 +67,7 @@ class _BatchStudy(Checklist):
         titles = {name: f"{number}/{len(specs)} {name}" for number, name in enumerate(specs, 1)}
         super().__init__(context, [Trial(name, titles[name], name, own, (host,)) for name, own in specs.items()])
         key = folder_key(host, group and group.casefold(), spec.model_dump(mode="json", include=FOLDER_OPTIONS))
-        self._host, self._path = host, context.workspace.notebook / "batches" / key / "batch.json"
-
-    @property
-    def result(self) -> Batch:
-        names = [trial.key for trial in self.trials]
-        runs = {name: self.runs[name] for name in names if name in self.runs}
-        return Batch(self._host, names, runs, self.errors, self.earlier)
+        self._path = context.workspace.notebook / "batches" / key / "batch.json"
 
     def lock(self) -> AbstractContextManager[None]:
         taken = UsageError("batch_running", "Another process is running this batch.", "Let it finish, or end it.")

@@ -1,13 +1,11 @@
 """Runs the trials of any study: resumes what an earlier call left, starts the rest, and follows them."""
 
 import asyncio
-from collections.abc import Coroutine, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from agent.core.errors import HostError, UsageError
 from agent.core.events import Progress, Step
-from agent.core.replies import Survey
 from agent.core.run import Run, State
 from agent.runs import check
 from agent.runs.handle import RunHandle
@@ -126,7 +124,7 @@ class _Runner:
             if (run := runs[trial.key]).host not in self._placement.unusable:
                 self._announce(trial, f"resuming run {run.id[-8:]} on {run.host}")
                 self._placement.running[trial.key] = run
-                await self._spawn(self._follow(trial, RunHandle(self._context, run), resumed=True))
+                await self._spawn(trial, RunHandle(self._context, run), resumed=True)
 
     async def _rehearse(self) -> None:
         """Prepare the largest trial on each host, so that an error comes before any trial has cost anything."""
@@ -151,7 +149,7 @@ class _Runner:
 
     async def _start(self, trial: Trial, host: str) -> None:
         """Start a trial. It stays in `_waiting` only if the host failed before the run was stored."""
-        study, handle = self._study, None
+        study = self._study
         if not study.parallel:
             self._announce(trial)
         with self._tolerating(trial.key, host):
@@ -159,30 +157,22 @@ class _Runner:
             # The record comes first. A kill in between then leaves an id with no run, never a run that no study has.
             await asyncio.to_thread(study.save_member, trial.key, prepared.run.id)
             handle = await admit(self._context, prepared)
-            study.runs[trial.key] = handle.run
-        if handle or trial.key in study.errors:
-            self._waiting.remove(trial)
-        if handle:
-            await self._launch(trial, handle, prepared.survey)
-
-    async def _launch(self, trial: Trial, handle: RunHandle, survey: Survey) -> None:
-        started = False
-        with self._tolerating(trial.key, handle.run.host):  # It may have started despite an error, so it stays here.
-            await (publish.detach(handle, survey) if self._detach else handle.start(survey))
-            started = True
-        self._study.runs[trial.key] = handle.run
-        if started:
+            self._waiting.remove(trial)  # It may start despite an error, so it stays on this host.
+            try:
+                await (publish.detach(handle, prepared.survey) if self._detach else handle.start(prepared.survey))
+            finally:
+                study.runs[trial.key] = handle.run
             self._placement.take(trial, handle.run)
-            if self._study.parallel:
-                self._announce(trial, f"sent to {handle.run.host}, as run {handle.run.id[-8:]}")
+            if study.parallel:
+                self._announce(trial, f"sent to {host}, as run {handle.run.id[-8:]}")
             if not self._detach:
-                await self._spawn(self._follow(trial, handle, resumed=False))
+                await self._spawn(trial, handle, resumed=False)
 
-    async def _spawn(self, following: Coroutine[Any, Any, None]) -> None:
+    async def _spawn(self, trial: Trial, handle: RunHandle, resumed: bool) -> None:
         if self._study.parallel:
-            self._followers.add(asyncio.create_task(following))
+            self._followers.add(asyncio.create_task(self._follow(trial, handle, resumed)))
         else:
-            await following
+            await self._follow(trial, handle, resumed)
 
     async def _follow(self, trial: Trial, handle: RunHandle, resumed: bool) -> None:
         study, may_rerun = self._study, resumed and self._study.tolerant
@@ -229,6 +219,7 @@ class _Runner:
             if not self._study.tolerant or error.kind in FATAL_ERROR_KINDS:
                 raise
             self._study.errors[key] = error
+            self._waiting = [trial for trial in self._waiting if trial.key != key]
             self._progress.notice(f"{key}: {error}")
 
     def _announce(self, trial: Trial, news: str | None = None) -> None:

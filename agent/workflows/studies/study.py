@@ -95,9 +95,7 @@ class Checklist(Study):
 
     async def edited_meanwhile(self) -> Edits:
         """Return the trials whose inputs were edited after they started, of those that an earlier call left running."""
-        return await self._edited(
-            [t for t in self.trials if t.key in self.runs and self.runs[t.key].id in self._resumed]
-        )
+        return await self._edited(among=self._resumed)
 
     def hosts_of_series(self) -> dict[str, str]:
         return {t.series: self.runs[t.key].host for t in self.trials if t.series is not None and t.key in self.runs}
@@ -114,7 +112,7 @@ class Checklist(Study):
 
     async def load(self, fresh: bool) -> None:
         await asyncio.to_thread(self.load_members, fresh)
-        self._drop_edited(await self._edited(self.trials), again=True)
+        self._drop_edited(await self._edited(among={run.id for run in self.runs.values()}), again=True)
         self.earlier = [key for key, run in self.runs.items() if succeeded(run)]
         if self.earlier:
             self.context.progress.heading(f"{len(self.earlier)} of {len(self.trials)} succeeded earlier")
@@ -130,27 +128,23 @@ class Checklist(Study):
         self._drop_edited(edits, again)
         return [trial for trial in self.trials if again and trial.key in edits]
 
-    async def _edited(self, trials: list[Trial]) -> Edits:
-        """Compare the trials that have succeeded with what a new run would be given."""
+    async def _edited(self, among: set[str]) -> Edits:
+        """Compare the successful runs among these ids with what a new run would be given."""
         inputs = Inputs(self.context)
-        done = [trial for trial in trials if succeeded(self.runs.get(trial.key))]
+        done = [one for one in self.trials if succeeded(self.runs.get(one.key)) and self.runs[one.key].id in among]
         edits = {one.key: await inputs.edited_since(self.runs[one.key], one.program, one.spec) for one in done}
         return {key: names for key, names in edits.items() if names}
 
     def _drop_edited(self, edits: Edits, again: bool) -> None:
         for key in edits:
-            self._drop(key)
+            del self.members[key], self.runs[key]
+            self.errors.pop(key, None)
+        self.earlier = [key for key in self.earlier if key not in edits]
         if names := sorted({name for own in edits.values() for name in own}):
             listed = ", ".join(names if len(names) <= 10 else [*names[:10], "..."])
             count = counted(len(edits), "run")
             outcome = f"Repeating {count}." if again else f"Leaving out {count}. {RESUME_HINT}"
             self.context.progress.notice(f"{listed} changed since the run started. {outcome}")
-
-    def _drop(self, key: str) -> None:
-        del self.members[key]
-        del self.runs[key]
-        self.errors.pop(key, None)
-        self.earlier = [other for other in self.earlier if other != key]
 
 
 def succeeded(run: Run | None) -> bool:

@@ -81,8 +81,8 @@ def _stored(workspace: Workspace, name: str, no_script: UsageError) -> Run:
         raise UsageError("unknown_side", message, f"{no_script.hint} `gpu-experiment runs` shows the runs.") from error
 
 
-class Request(Terms):
-    """Also takes the options of a run, and those of `Own` with _a or _b after them."""
+class Request(Strict):
+    """What a comparison takes beside its terms, the options of a run, and those of `Own` with _a or _b after them."""
 
     host: str | None = None
     commands: bool = False  # The sides are bash commands.
@@ -90,13 +90,14 @@ class Request(Terms):
     wait_s: float | None = Field(default=None, ge=0)
 
 
-def _split(given: dict[str, Any]) -> tuple[Request, RunSpec]:
+def _split(given: dict[str, Any]) -> tuple[Request, Terms, RunSpec]:
     given = {key: value for key, value in given.items() if value is not None}
-    request = validate(Request, {k: v for k, v in given.items() if k in Request.model_fields}, "usage", "compare")
-    options = validate(RunSpec, {k: v for k, v in given.items() if k not in Request.model_fields}, "usage", "compare")
+    request = validate(Request, {k: given.pop(k) for k in Request.model_fields if k in given}, "usage", "compare")
+    terms = validate(Terms, {k: given.pop(k) for k in Terms.model_fields if k in given}, "usage", "compare")
+    options = validate(RunSpec, given, "usage", "compare")
     if keys := sorted(options.model_fields_set & {"resume", "profile", "command"}):
         raise UsageError("usage", f"A comparison takes no --{keys[0]}.", "Leave it out.")
-    return request, options
+    return request, terms, options
 
 
 async def compare(context: Context, a: Program, b: Program, given: dict[str, Any]) -> Comparison:
@@ -104,7 +105,7 @@ async def compare(context: Context, a: Program, b: Program, given: dict[str, Any
         validate(Own, {key: value for key in Own.model_fields if (value := given.pop(f"{key}_{x}", None))}, "usage", x)
         for x in "ab"
     ]
-    request, options = _split(given)
+    request, terms, options = _split(given)
     if a is None or (b is None and own[0] == own[1]):
         raise UsageError("usage", "A comparison needs two sides.", f"Try: {EXAMPLES}.")
     sides = [
@@ -115,30 +116,26 @@ async def compare(context: Context, a: Program, b: Program, given: dict[str, Any
     ]
     entrants, runs = [s for s in sides if isinstance(s, Entrant)], [s for s in sides if isinstance(s, Run)]
     if not runs:
-        return await run_sides(context, entrants, _terms(request), request.fresh, request.wait_s)
+        return await run_sides(context, entrants, terms, request.fresh, request.wait_s)
     if entrants:
         message = f"{runs[0].id} is a stored run, and {entrants[0].label} is something to run."
         raise UsageError("usage", message, "Give two stored runs for a ratio, or two things to run for a verdict.")
     if options.parameters or options.arguments or options.env or request.host or own != [Own(), Own()]:
         raise UsageError("usage", "Stored runs take no settings or host.", "Name the experiments, to run them afresh.")
-    return await asyncio.to_thread(_of_stored, context.workspace, runs[0], runs[1], request, options.lang)
+    return await asyncio.to_thread(_of_stored, context.workspace, runs[0], runs[1], terms, options.lang)
 
 
 async def repeat(context: Context, experiment: Program, given: dict[str, Any]) -> Comparison:
-    request, options = _split(given)
+    request, terms, options = _split(given)
     script = find_script(context, experiment, options)
     if script.signature is None:
         message = f"--repeat judges an experiment's races, and {script.path.name} is a plain script."
         raise UsageError("usage", message, f"Set it against another: gpu-experiment compare {script.origin} OTHER")
     side = Entrant(os.fspath(experiment or ""), request.host, options)
-    return await run_sides(context, [side], _terms(request), request.fresh, request.wait_s)
+    return await run_sides(context, [side], terms, request.fresh, request.wait_s)
 
 
-def _terms(request: Request) -> Terms:
-    return Terms(**request.model_dump(include=set(Terms.model_fields)))
-
-
-def _of_stored(workspace: Workspace, a: Run, b: Run, request: Request, lang: Lang | None) -> Comparison:
+def _of_stored(workspace: Workspace, a: Run, b: Run, terms: Terms, lang: Lang | None) -> Comparison:
     for run in (a, b):
         if run.state is not State.SUCCEEDED:
             hint = "Choose one that succeeded." if run.ended else f"First: gpu-experiment wait {run.id}"
@@ -149,15 +146,15 @@ def _of_stored(workspace: Workspace, a: Run, b: Run, request: Request, lang: Lan
         kind="stored",
         n=1,
         sides=[Side(label=f"{r.experiment} ({r.id[-8:]})", host=r.host, device=r.device, runs=[r.id]) for r in (a, b)],
-        terms=_terms(request).model_dump(),
+        terms=terms.model_dump(),
         lang=lang or (a.lang if a.lang == b.lang else load_settings(workspace).lang),
         dir=workspace.relative(folder),
         created_at=datetime.now(UTC),
     )
     fill(record, [(a, b)], RunStore(workspace), State.SUCCEEDED)
-    if mistyped := unmatched([(a, b)], RunStore(workspace), Terms(findings=request.findings)):
+    if mistyped := unmatched([(a, b)], RunStore(workspace), Terms(findings=terms.findings)):
         raise UsageError("usage", mistyped[0].text, "Name one of them, or leave --finding out.")
-    record.warnings += unmatched([(a, b)], RunStore(workspace), _terms(request))
+    record.warnings += unmatched([(a, b)], RunStore(workspace), terms)
     for name, run in zip("AB", (a, b), strict=True):
         if run.disturbed or run.profile:
             record.warn("compare.side_disturbed", side=name)

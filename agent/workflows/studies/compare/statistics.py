@@ -4,12 +4,11 @@ It looks after 6 fresh processes and, only if that cannot tell, once more after 
 """
 
 import math
-import statistics
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
-from statistics import fmean
+from statistics import fmean, mean, stdev
 from typing import Literal, TypeVar
 
 from agent.core.errors import suggest
@@ -40,14 +39,14 @@ def estimate(d: Sequence[float], margin: float, findings: int) -> Estimate:
 
     The looks and the `findings` share the risk equally (Bonferroni), which holds however they are correlated.
     """
-    mean = statistics.fmean(d)
-    half = _student_t(RISK / len(LOOKS) / findings, len(d) - 1) * statistics.stdev(d) / math.sqrt(len(d))
-    low, high = mean - half, mean + half
+    centre = fmean(d)
+    half = _student_t(RISK / len(LOOKS) / findings, len(d) - 1) * stdev(d) / math.sqrt(len(d))
+    low, high = centre - half, centre + half
     if -margin < low and high < margin:
         return Estimate(low, high, "same")
-    if high < 0 and mean <= -margin:
+    if high < 0 and centre <= -margin:
         return Estimate(low, high, "lower")
-    return Estimate(low, high, "higher" if low > 0 and mean >= margin else None)
+    return Estimate(low, high, "higher" if low > 0 and centre >= margin else None)
 
 
 @cache
@@ -121,7 +120,7 @@ def judge_pairs(pairs: Sequence[tuple[Run, Run]], terms: Terms, final: bool) -> 
         entry.host_bound = bool(entry.host_bound_sides)
         both = [(x[key].value, y[key].value) for x, y in zip(a, b, strict=True) if key in x and key in y]
         if not both:
-            entry.a, entry.b = (_mean([f.value for f in side]) if side else None for side in (ours, theirs))
+            entry.a, entry.b = (mean(f.value for f in side) if side else None for side in (ours, theirs))
             entry.explain("compare.one_side_only", side="A" if ours else "B")
         elif len(kinds := dict.fromkeys(f"{f.unit} {f.basis}".strip() for f in ours + theirs)) > 1:
             entry.explain("compare.other_unit", kinds=", ".join(kinds))
@@ -139,25 +138,20 @@ def judge_pairs(pairs: Sequence[tuple[Run, Run]], terms: Terms, final: bool) -> 
         judged.append(entry)
     if final:
         _give_verdicts(samples, len(pairs))
-        for sample in (sample for sample in samples if sample.identical and sample.entry.change):
-            _say_identical(sample.entry, are_seeded(pairs))
+        for entry in (sample.entry for sample in samples if sample.identical and sample.entry.change):
+            unseeded = "compare.identical_repeats" if entry.a == entry.b else "compare.one_seed_only"
+            entry.explain("compare.identical_at_every_seed" if are_seeded(pairs) else unseeded)
     return judged
 
 
 def judge_races(runs: Sequence[Run], races: Sequence[Sequence[Race]], terms: Terms, final: bool) -> list[Judged]:
     """Each finding that is a ratio of timings, against 1; then each rival's time against the first of its race."""
     entries: dict[str, Judged] = {}
-    logs: dict[str, list[float]] = {}
+    logs = defaultdict(list)
     for run, its_races in zip(runs, races, strict=True):
-        for f in run.findings:
-            if f.unit == "x" and f.n and f.value > 0:
-                entries.setdefault(f.key, Judged(key=f.key, unit="x", basis=f.basis, better=_better(f, terms)))
-                logs.setdefault(f.key, []).append(math.log(f.value))
-                entries[f.key].host_bound |= f.host_bound
-        for key, (d, host_bound) in _by_rival(its_races).items():
-            entries.setdefault(key, Judged(key=key, unit="x", better="lower"))
-            logs.setdefault(key, []).append(d)
-            entries[key].host_bound |= host_bound
+        for one, d in _ratios(run, its_races, terms):
+            entries.setdefault(one.key, one).host_bound |= one.host_bound
+            logs[one.key].append(d)
     judged = [entries[key] for key in _wanted(list(entries), terms)]
     samples = [_of_ratios(entry, logs[entry.key], terms) for entry in judged]
     for entry in judged:
@@ -175,9 +169,13 @@ def are_seeded(pairs: Sequence[tuple[Run, Run]]) -> bool:
     )
 
 
-def _by_rival(races: Sequence[Race]) -> dict[str, tuple[float, bool]]:
-    """Each `d` and whether it is host-bound, by keys such as `ops=10: replay / eager`, the same in every process."""
-    found, seen = {}, Counter[str]()
+def _ratios(run: Run, races: Sequence[Race], terms: Terms) -> Iterator[tuple[Judged, float]]:
+    """Each ratio's logarithm. A rival's key, such as `ops=10: replay / eager`, is the same in every process."""
+    for f in run.findings:
+        if f.unit == "x" and f.n and f.value > 0:
+            entry = Judged(key=f.key, unit="x", basis=f.basis, better=_better(f, terms), host_bound=f.host_bound)
+            yield entry, math.log(f.value)
+    seen = Counter[str]()
     for race in races:
         alike = Counter(race.names)
         names = [name.strip("<>") + (f"#{at}" if alike[name] > 1 else "") for at, name in enumerate(race.names, 1)]
@@ -185,8 +183,8 @@ def _by_rival(races: Sequence[Race]) -> dict[str, tuple[float, bool]]:
             key = f"{race.point}: {name} / {names[0]}" if race.point else f"{name} / {names[0]}"
             seen[key] += 1
             if d is not None:
-                found[f"{key} (race {seen[key]})" if seen[key] > 1 else key] = d, race.host_bound
-    return found
+                key = f"{key} (race {seen[key]})" if seen[key] > 1 else key
+                yield Judged(key=key, unit="x", better="lower", host_bound=race.host_bound), d
 
 
 def _is_exact(key: str, terms: Terms) -> bool:
@@ -204,7 +202,7 @@ def _of_values(entry: Judged, pairs: Sequence[tuple[float, float]], terms: Terms
     scale = max(map(abs, a + b)) or 1
     size = fmean(abs(x) / scale for x in a) or 1
     d = [y / scale - x / scale for x, y in pairs]
-    entry.a, entry.b, entry.n, entry.difference = _mean(a), _mean(b), len(pairs), _finite(fmean(d) * scale)
+    entry.a, entry.b, entry.n, entry.difference = mean(a), mean(b), len(pairs), _finite(fmean(d) * scale)
     entry.ratio = _finite(entry.b / entry.a) if entry.a > 0 and entry.b >= 0 else None
     return _Sample(entry, d, size * terms.margin_pct / 100 if margin is None else margin / scale, scale, identical)
 
@@ -234,13 +232,6 @@ def _give_verdicts(samples: Sequence[_Sample], count: int) -> None:
             entry.explain(f"compare.{found.change}")
 
 
-def _say_identical(entry: Judged, seeded: bool) -> None:
-    if seeded:
-        entry.explain("compare.identical_at_every_seed")
-    else:
-        entry.explain("compare.identical_repeats" if entry.a == entry.b else "compare.one_seed_only")
-
-
 def _say_if_missing(entry: Judged, count: int) -> None:
     if entry.n < count:
         entry.explain("compare.partly_recorded", count=entry.n, total=count)
@@ -256,10 +247,6 @@ def _setting(key: str, by_glob: Mapping[str, T]) -> T | None:
 
 def _better(finding: Finding, terms: Terms) -> Direction | None:
     return _setting(finding.key, terms.better) or direction(finding)
-
-
-def _mean(values: Sequence[float]) -> float:
-    return values[0] if len(set(values)) == 1 else sum(value / len(values) for value in values)
 
 
 def _geometric_mean(values: Sequence[float]) -> float | None:

@@ -36,8 +36,6 @@ from gpuexp.signature import as_typed
 # A stored comparison is found by a hash of these fields of its runs, so the set can never change.
 _FOLDER_FIELDS = {"host", "size", "seed", "parameters", "arguments", "env", "setup", "metrics", "data", "name"}
 _FOLDER_FIELDS |= {"gpus", "nodes", "torchrun"}
-
-
 _PLACEHOLDER = r"(?<!\$)\{seed\}"  # ${seed} is bash's.
 
 
@@ -77,18 +75,6 @@ async def run_sides(
             shutil.rmtree(context.workspace.comparisons / study.record.id, ignore_errors=True)
         raise
     return study.record
-
-
-def with_seed(side: Prepared, seed: int) -> Prepared:
-    """A copy whose run has `seed`, also in place of each {seed}, so that the stored run is just what ran."""
-    run, script = side.run.model_copy(deep=True), side.script
-    filled = partial(re.sub, _PLACEHOLDER, str(seed))
-    run.seed, run.arguments = seed, list(map(filled, run.arguments))
-    run.env = {name: filled(value) for name, value in run.env.items()}
-    if run.source.command is not None:
-        script = replace(script, source=re.sub(_PLACEHOLDER.encode(), b"%d" % seed, script.source))
-        run.source.command, run.source.sha256 = filled(run.source.command), hashlib.sha256(script.source).hexdigest()
-    return replace(side, run=run, script=script)
 
 
 def trial_key(number: int, side: int) -> str:
@@ -166,15 +152,22 @@ class _CompareStudy(Study):
         request = Slurm.model_validate(first.run.slurm) if first.run.slurm else None
         survey = await context.on_host(first.profile, lambda client: client.survey(request))
         check.require_usable(survey, host, first.run.allow_busy, first.run.gpus)
+        run, script = first.run.model_copy(deep=True), first.script
         # A pair shares its seed and the next has another, so no verdict rests on one initialisation or race order.
-        prepared = with_seed(replace(first, survey=survey), ((first.run.seed or 0) + number) % 2**32)
-        run = prepared.run
+        run.seed = ((run.seed or 0) + number) % 2**32
+        filled = partial(re.sub, _PLACEHOLDER, str(run.seed))  # Here, so that the stored run is just what ran.
+        run.arguments = list(map(filled, run.arguments))
+        run.env = {name: filled(value) for name, value in run.env.items()}
+        if run.source.command is not None:
+            script = replace(script, source=re.sub(_PLACEHOLDER.encode(), b"%d" % run.seed, script.source))
+            run.source.command = filled(run.source.command)
+            run.source.sha256 = hashlib.sha256(script.source).hexdigest()
         run.created_at = datetime.now(UTC)
         run.id = new_id(run.experiment, run.created_at)
         run.dir = self._workspace.relative(context.store.folder(run.id))
         # `run --repeat` is still `run`: its first process writes the note and MEMORY.md.
         run.part_of = self.record.id if number or self._sides[1:] else None
-        return prepared
+        return replace(first, run=run, script=script, survey=survey)
 
     def save_member(self, key: str, run_id: str) -> None:
         number, side = map(int, key.split("/"))
@@ -201,12 +194,7 @@ class _CompareStudy(Study):
 
     def _open(self, fresh: bool) -> Comparison:
         """Return the unfinished comparison of these sides, or a new one."""
-        unfinished = [frozen.parent for frozen in self._workspace.comparisons.glob("*/frozen")]
-        folders = {
-            *self._workspace.comparisons.glob(f"*-{self._hash}"),
-            *filter(self._began_before_upgrade, unfinished),
-        }
-        paths = sorted(folder / RECORD for folder in folders if (folder / RECORD).exists())
+        paths = sorted(path for path in self._workspace.comparisons.glob(f"*/{RECORD}") if self._is_ours(path.parent))
         earlier, notice = [read_stored(path, Comparison) for path in paths], self.context.progress.notice
         for record in (record for record in earlier if record.state is State.RUNNING):
             if not fresh and (edited := self._edited(record)):
@@ -224,8 +212,10 @@ class _CompareStudy(Study):
             record.warn("compare.repeated", count=count, times=counted(count, "time"))
         return record
 
-    def _began_before_upgrade(self, folder: Path) -> bool:
-        """The hash covers the kit, which an upgrade changes. So it is taken again with the kit that was frozen."""
+    def _is_ours(self, folder: Path) -> bool:
+        """The hash covers the kit, which an upgrade changes. So it is taken again with any kit that was frozen."""
+        if (is_same := folder.name.endswith(f"-{self._hash}")) or not (folder / "frozen").exists():
+            return is_same
         sides = []
         for number, side in enumerate(self._sides):
             kit = {f"kit/{name}": path for name, path in list_files(folder / f"frozen/{number}/kit")}
@@ -283,6 +273,5 @@ def _folder_hash(sides: list[Prepared], terms: Terms, by_model: bool) -> str:
         ]
         for side in sides
     ]
-    return hashlib.sha256(json.dumps([described, terms.model_dump(), by_model], sort_keys=True).encode()).hexdigest()[
-        :12
-    ]
+    identity = json.dumps([described, terms.model_dump(), by_model], sort_keys=True)
+    return hashlib.sha256(identity.encode()).hexdigest()[:12]

@@ -103,8 +103,13 @@ def mark_changes(judged: list[Judged], pairs: Sequence[tuple[Run, Run]], store: 
     A faster program that computes something else has not just got better.
     """
     rows, names = {entry.key: entry for entry in judged}, []
-    for key, values, off in _differing(pairs, store):
-        entry = rows.get(key) or Judged(key=key, basis=_basis(key, pairs[0][0]), n=len(values))
+    bases = {finding.key: finding.basis for finding in pairs[0][0].findings}
+    results = [(_results(a, store.folder(a.id)), _results(b, store.folder(b.id))) for a, b in pairs]
+    for key in dict.fromkeys(key for ours, _ in results for key in ours):
+        values = [(ours[key], theirs[key]) for ours, theirs in results if key in ours and key in theirs]
+        if not (off := [(a, b) for a, b in values if not _is_same(a, b)]):
+            continue
+        entry = rows.get(key) or Judged(key=key, basis=bases.get(key, "reported"), n=len(values))
         moved = entry.change in ("higher", "lower")
         if (moved and entry.better) or (matches_any(key, list(terms.margins)) and not moved):
             continue  # It has a verdict of its own, or the user allows for it.
@@ -122,10 +127,6 @@ def mark_changes(judged: list[Judged], pairs: Sequence[tuple[Run, Run]], store: 
     return sorted(rows.values(), key=lambda entry: (entry.verdict != "changed", not entry.is_other_checksum))
 
 
-def _basis(key: str, run: Run) -> str:
-    return next((finding.basis for finding in run.findings if finding.key == key), "reported")
-
-
 def _say_how(entry: Judged, off: list[tuple[Value, Value]], count: int) -> None:
     """In all their digits, since two values may look alike when rounded. Text from a file is never quoted."""
     a, b = off[0]
@@ -133,17 +134,6 @@ def _say_how(entry: Judged, off: list[tuple[Value, Value]], count: int) -> None:
         entry.explain("compare.both_values", a=a, b=b)
     if isinstance(a, tuple) or off != [off[0]] * count:
         entry.explain("compare.differs_in_pairs", count=len(off), total=count)
-
-
-def _differing(
-    pairs: Sequence[tuple[Run, Run]], store: RunStore
-) -> Iterator[tuple[str, list[tuple[Value, Value]], list[tuple[Value, Value]]]]:
-    """Each result's key, its values in A and B, and those of them that differ."""
-    results = [(_results(a, store.folder(a.id)), _results(b, store.folder(b.id))) for a, b in pairs]
-    for key in dict.fromkeys(key for ours, _ in results for key in ours):
-        values = [(ours[key], theirs[key]) for ours, theirs in results if key in ours and key in theirs]
-        if off := [(a, b) for a, b in values if not _is_same(a, b)]:
-            yield key, values, off
 
 
 def _is_nan(value: Value) -> bool:
@@ -188,16 +178,11 @@ def _end_of(path: Path) -> str:
 def differences(store: RunStore, a: Run, b: Run) -> list[Difference]:
     """Return what differed between two runs, apart from their results."""
     ours, theirs = (_facts(run, store.folder(run.id)) for run in (a, b))
-    found = [Difference(what=what, a=ours.get(what), b=theirs.get(what)) for what in ours | theirs]
-    found = [one for one in found if one.a != one.b]
+    values = {what: (ours.get(what), theirs.get(what)) for what in ours | theirs}
     # A file on one side only is not listed: a script cannot have used it there and run the same.
     ours, theirs = (_code(run, store.folder(run.id)) for run in (a, b))
-    found += [
-        Difference(what=name, a=ours[name], b=theirs[name])
-        for name in ours
-        if theirs.get(name, ours[name]) != ours[name]
-    ]
-    return found[:MAX_DIFFERENCES]
+    values |= {name: (ours[name], theirs[name]) for name in ours if name in theirs}
+    return [Difference(what=what, a=x, b=y) for what, (x, y) in values.items() if x != y][:MAX_DIFFERENCES]
 
 
 def _facts(run: Run, folder: Path) -> dict[str, Any]:
