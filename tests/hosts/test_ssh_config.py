@@ -265,6 +265,17 @@ async def test_a_password_gets_its_turn_though_keys_use_up_the_servers_tries(con
     assert await outcome(service) == ("ok", "")
 
 
+async def test_a_wrong_password_is_sent_once_though_keys_use_up_the_tries_after_it(
+    server, configure, service, monkeypatch
+):
+    configure(Case("|".join(f"IdentityFile {{keys}}/spare{n}" for n in range(3))))
+    monkeypatch.setenv("BOX_PASSWORD", "wrong")
+    logged = len(server.log)
+
+    assert (await outcome(service))[0] == "password"
+    assert server.log[logged:].count("Failed password") == 1
+
+
 @pytest.mark.parametrize("config", ["ProxyJump twin", "ProxyCommand ssh -F {home}/.ssh/config -W %h:%p twin"])
 async def test_a_jump_host_with_the_hosts_own_name_never_gets_its_password(user, server, configure, service, config):
     twin = "Host twin|HostName 127.0.0.1|Port {port}|User {user}"

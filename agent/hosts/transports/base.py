@@ -75,7 +75,6 @@ class Pipe:
         self._stdin, self._stdout, self._close, self._status = stdin, stdout, close, status
         self._stderr = self._ahead = b""
         self.went_silent = False
-        self._writing = asyncio.Lock()
         self._listener = asyncio.create_task(self._listen(stderr))
 
     async def _listen(self, stderr: ByteReader) -> None:
@@ -83,17 +82,13 @@ class Pipe:
             while data := await stderr.read(2**16):
                 self._stderr = (self._stderr + data)[-_STDERR_BYTES:]
 
-    async def ends_at_once(self, within_s: float) -> bool:
-        """Return whether the process ends without any output. Output that does come is kept for `read`."""
+    async def peek(self, within_s: float) -> bytes | None:
+        """Return what `read` will, or None if the process stays silent that long."""
         with suppress(TimeoutError):
-            self._ahead = await asyncio.wait_for(self.read(), within_s)
-            return not self._ahead
-        return False
-
-    @property
-    def has_output(self) -> bool:
-        """Whether `ends_at_once` got output that has not been read yet."""
-        return bool(self._ahead)
+            async with asyncio.timeout(within_s):
+                self._ahead = await self.read()
+            return self._ahead
+        return None
 
     async def read(self) -> bytes:
         if self._ahead:
@@ -109,9 +104,8 @@ class Pipe:
             self._stdin.write(data)
 
     async def drain(self) -> None:
-        async with self._writing:
-            with suppress(Exception):
-                await self._stdin.drain()
+        with suppress(Exception):
+            await self._stdin.drain()
 
     async def stderr_tail(self, printed: bytes = b"") -> str:
         """Return the end of what the process has `printed` and of its standard error, on one line."""

@@ -23,8 +23,8 @@ async def test_a_password_of_digits_is_masked_but_a_one_time_code_is_not(tmp_pat
 
     async with asyncio.timeout(10) as deadline:
         answers = Answers(parse_profile("far", {"address": "far"}), state, deadline)
-        await answers.password()
-        answers.second_factor("Verification code:", echo=False)
+        await answers.answer("Password")
+        await answers.answer("Verification code:")
 
     assert "83920174" in printed_passwords(workspace)
     assert "755224" not in printed_passwords(workspace)

@@ -5,22 +5,27 @@ import os
 import re
 from contextlib import suppress
 
-from agent.core.errors import HostError
+from agent.core.errors import HostError, LabError
 from agent.core.profile import Profile
 from agent.core.secrets import learnt
 from agent.core.settings import text_of
 from agent.hosts.transports.base import LoginState, run_locally
+from agent.hosts.transports.ssh.errors import title
 
 LOGIN_TIMEOUT_S, COMMAND_TIMEOUT_S = 25, 120
-_CODE_WORDS = ("one-time", "code", "token", "otp", "验证码", "动态")
+_CODE_WORDS = ("one-time", "code", "token", "otp", "enter pin for", "验证码", "动态")
 
 
 class Answers:
-    """The answers for one attempt at one server."""
+    """The answers for one attempt at one server. Unless it `may_ask`, nobody is asked for the password."""
 
-    def __init__(self, profile: Profile, state: LoginState, deadline: asyncio.Timeout) -> None:
-        self.profile, self._ask, self._typed, self._deadline = profile, state.ask, state.typed, deadline
+    def __init__(self, profile: Profile, state: LoginState, deadline: asyncio.Timeout, may_ask: bool = True) -> None:
+        self._profile, self._ask, self._typed = profile, state.ask, state.typed
+        self._deadline, self._may_ask = deadline, may_ask
         self.sent_password = False
+        self.locked_key: str | None = None  # The last key that needed a passphrase.
+        # Why a question had no answer. It waits here, since neither client could pass on an exception.
+        self.problem: LabError | None = None
 
     def extend_deadline(self, seconds: float = LOGIN_TIMEOUT_S) -> None:
         if not self._deadline.expired():
@@ -38,47 +43,68 @@ class Answers:
             learnt.add(self._typed[subject])
         return self._typed.get(subject)
 
-    def forget(self, subject: str) -> None:
-        """Drop what was typed for a key's path or an endpoint, because it was wrong."""
-        self._typed.pop(subject, None)
-
     def passphrase(self, path: str) -> str | None:
+        self.locked_key = path
         return self._once(path, f"Passphrase for {path}: ")
 
-    async def password(self, question: str = "Password", may_ask: bool = True) -> str | None:
-        """Return the password, once. The server's `question` is shown unless it plainly asks for the password."""
-        if self.sent_password:
+    def wrong_passphrase(self, path: str) -> HostError:
+        self._typed.pop(path, None)
+        hint = f"Run `ssh-add {path}`, or type it at a terminal."
+        return HostError("login", f"The key {path} needs its passphrase.", hint)
+
+    async def answer(self, question: str, echo: bool = False) -> str | None:
+        """Answer the server. In any language, its first hidden question that is not for a code is for the password."""
+        if self.problem:
             return None
-        profile = self.profile
+        words = question.lower()
+        try:
+            if echo or any(word in words for word in _CODE_WORDS) or (self.sent_password and "password" not in words):
+                return self._second_factor(question, echo)
+            return None if self.sent_password else await self._password(question)
+        except LabError as error:
+            self.problem = error
+            return None
+
+    async def _password(self, question: str) -> str | None:
         self.extend_deadline(COMMAND_TIMEOUT_S + LOGIN_TIMEOUT_S)
-        password = await stored_password(profile)
+        password, where = await stored_password(self._profile), self._profile.endpoint
         self.extend_deadline()
-        if not password and self._ask and not may_ask:
+        if not password and self._ask and not self._may_ask:
             return None
-        where = profile.endpoint
         prompt = f"Password for {where}: " if question.lower().rstrip(":") == "password" else f"{where}: {question} "
         password = password or self._once(where, prompt)
-        if password is None and profile.password_env:
-            raise _unset_variable(profile)
+        if password is None and self._profile.password_env:
+            raise _unset_variable(self._profile)
         self.sent_password = password is not None
         return password
 
-    def wants_password(self, prompt: str, echo: bool) -> bool:
-        """Return whether a prompt is for the password: in any language, the first hidden one that is not for a code."""
-        words = prompt.lower()
-        is_code = echo or any(word in words for word in _CODE_WORDS)
-        return not is_code and (not self.sent_password or "password" in words)
+    def _second_factor(self, question: str, echo: bool) -> str:
+        name = self._profile.name
+        if not self._ask:
+            message = f"Host {name} asks for a one-time code or second factor ({question[:80]!r})."
+            hint = f'Run `gpu-experiment check {name}` at a terminal. With client = "openssh", later commands share it.'
+            raise HostError("login", message, hint)
+        answer = self._prompt(f"{self._profile.endpoint}: {question} ", not echo)
+        if not echo and not answer.isdecimal():  # A one-time code is spent, and masking it would garble figures.
+            learnt.add(answer)
+        return answer
 
-    def second_factor(self, prompt: str, echo: bool) -> str:
-        name = self.profile.name
-        if self._ask:
-            answer = self._prompt(f"{self.profile.endpoint}: {prompt} ", not echo)
-            if not echo and not answer.isdecimal():  # A one-time code is spent, and masking it would garble figures.
-                learnt.add(answer)
-            return answer
-        message = f"Host {name} asks for a one-time code or second factor ({prompt[:80]!r})."
-        hint = f'Run `gpu-experiment check {name}` at a terminal. With client = "openssh", later commands share it.'
-        raise HostError("login", message, hint)
+    def login_error(self, detail: str = "") -> LabError:
+        """Explain why the server has refused the login, and forget what was typed for it."""
+        if self.problem:
+            return self.problem
+        profile, refused = self._profile, f"{title(self._profile)} refused the login:"
+        self._typed.pop(self.locked_key or "", None)
+        if self.sent_password:
+            self._typed.pop(profile.endpoint, None)
+            source = profile.password_env or ("`password_command`" if profile.password_command else "what you typed")
+            hint = f"Check the user's name and {source}; each rental has a new password."
+            return HostError("password", f"{refused} wrong password.", hint)
+        if self.locked_key:
+            return self.wrong_passphrase(self.locked_key)
+        file = f"hosts/{profile.name}.toml"
+        hint = f"Set `password_env` or `key` in {file}, or run `gpu-experiment host add` at a terminal."
+        return HostError("login", f"{refused} it accepts none of your keys. {detail}".strip(), hint)
 
 
 async def stored_password(profile: Profile) -> str | None:

@@ -16,7 +16,7 @@ from agent.hosts.transports.ssh import errors
 from agent.hosts.transports.ssh.answers import Answers
 from agent.hosts.transports.ssh.asyncssh_settings import address_of, locked_keys, options_for, public_text
 from agent.hosts.transports.ssh.config import Hop, has_ssh, is_plain_key
-from agent.hosts.transports.ssh.host_keys import HostKeys, fingerprint
+from agent.hosts.transports.ssh.host_keys import HostKeys
 from agent.hosts.transports.ssh.transport import Ssh
 
 SESSION_TIMEOUT_S = 30
@@ -35,20 +35,12 @@ class AsyncSsh(Ssh):
             await self.close()
             raise
 
-    async def trust(self) -> str:
-        *jumps, target = self._hops
-        try:
-            for hop in jumps:
-                if not (keys := HostKeys(self._state.workspace, hop)).is_strict:
-                    await self._trust(hop, keys)
-                await self._log_in(hop)
-            return await self._trust(target, HostKeys(self._state.workspace, target))
-        finally:
-            await self.close()
-
-    async def _trust(self, hop: Hop, keys: HostKeys) -> str:
+    async def shown_key(self, keys: HostKeys) -> str:
+        *jumps, hop = self._hops
         options = options_for(hop, keys)
         try:
+            for jump in jumps:
+                await self._log_in(jump)
             async with asyncio.timeout(hop.timeout_s):
                 key = await asyncssh.get_server_host_key(
                     address_of(hop),
@@ -61,8 +53,9 @@ class AsyncSsh(Ssh):
                 )
         except (OSError, asyncssh.Error) as error:
             raise _unreachable(hop, error, connected=False) from error
+        finally:
+            await self.close()
         assert key is not None
-        await asyncio.to_thread(keys.trust, public_text(key))
         return public_text(key)
 
     @property
@@ -77,10 +70,10 @@ class AsyncSsh(Ssh):
             self.openssh_may_succeed = not hop.profile.key or is_plain_key(Path(hop.profile.key))
             raise
         deadline = asyncio.timeout(hop.timeout_s)
-        answers = Answers(hop.profile, self._state, deadline)
         # ssh asks for a passphrase only if the host takes that key, and does so before it asks for a password.
         left_to_ssh = has_ssh() and any(os.path.exists(path) and not is_plain_key(path) for path in hop.identities)
-        login = _Login(answers, keys, locked_keys(hop), may_ask=not left_to_ssh)
+        answers = Answers(hop.profile, self._state, deadline, may_ask=not left_to_ssh)
+        login = _Login(answers, keys, locked_keys(hop))
         try:
             async with deadline:
                 connection = await asyncssh.connect(
@@ -93,17 +86,15 @@ class AsyncSsh(Ssh):
                 )
             self._connections.append(connection)
         except (OSError, asyncssh.Error) as error:
-            if isinstance(error, asyncssh.PermissionDenied) and answers.sent_password:
-                answers.forget(hop.profile.endpoint)
-            if login.problem:
-                raise login.problem from error
+            if answers.problem:
+                raise answers.problem from error
             failure = _explain(hop, login, error)
             tolerated = failure.kind == "host_key_changed" and keys.checking == "no"
             self.openssh_may_succeed = tolerated or failure.kind in ("login", "algorithms", "host_key_unknown")
             raise failure from error
         finally:
-            if login.new_key and login.began_auth:  # Only then has the server proved that the key is its own.
-                await asyncio.to_thread(keys.remember, login.new_key)
+            if login.shown_key and login.began_auth:  # Only then has the server proved that the key is its own.
+                await asyncio.to_thread(keys.remember, login.shown_key)
         self.used_password = answers.sent_password
 
     async def start(self, script: str) -> Pipe:
@@ -146,25 +137,17 @@ class AsyncSsh(Ssh):
 class _Login(asyncssh.SSHClient):
     """Judges a server's key and answers its questions. The `locked` keys are tried once the others have failed."""
 
-    def __init__(self, answers: Answers, keys: HostKeys, locked: list[Path], may_ask: bool) -> None:
-        self.answers, self.keys, self._locked, self._may_ask = answers, keys, locked, may_ask
+    def __init__(self, answers: Answers, keys: HostKeys, locked: list[Path]) -> None:
+        self.answers, self.keys, self._locked = answers, keys, locked
         self.connected = self.began_auth = self._tried_interactive = False
-        self.new_key: str | None = None
-        # asyncssh would swallow an exception from a callback, so it waits here.
-        self.problem: LabError | None = None
+        self.shown_key: str | None = None
 
     def connection_made(self, conn: asyncssh.SSHClientConnection) -> None:
         self.connected = True
 
     def validate_host_public_key(self, host: str, addr: str, port: int, key: asyncssh.SSHKey) -> bool:
-        shown = public_text(key)
-        if shown in self.keys.revoked:
-            self.problem = errors.revoked_key(self.answers.profile)
-            return False
-        if shown in self.keys.known:
-            return True
-        self.new_key = shown
-        return self.keys.accepts_new
+        self.shown_key = public_text(key)
+        return self.keys.accepts(self.shown_key)
 
     def begin_auth(self, username: str) -> None:
         self.began_auth = True
@@ -176,51 +159,37 @@ class _Login(asyncssh.SSHClient):
             return None
         path = str(self._locked.pop(0))
         try:
-            return [asyncssh.read_private_key(path, self.answers.passphrase(path))]
+            key = asyncssh.read_private_key(path, self.answers.passphrase(path))
         except ValueError:
-            self.answers.forget(path)
-            self.problem = errors.locked_key(path)
+            self.answers.problem = self.answers.wrong_passphrase(path)
             return None
+        self.answers.locked_key = None
+        return [key]
 
-    async def password_auth_requested(self, question: str = "Password") -> str | None:
-        try:
-            return None if self.problem else await self.answers.password(question, self._may_ask)
-        except LabError as error:
-            self.problem = error
-            return None
+    async def password_auth_requested(self) -> str | None:
+        return await self.answers.answer("Password")
 
     def kbdint_auth_requested(self) -> str | None:
         tried, self._tried_interactive = self._tried_interactive, True
-        return None if tried or self.problem else ""
+        return None if tried or self.answers.problem else ""
 
     async def kbdint_challenge_received(
         self, name: str, instructions: str, lang: str, prompts: Sequence[tuple[str, bool]]
     ) -> list[str] | None:
         answers = []
         for prompt, echo in prompts:
-            answer = await self._answer(prompt.strip(), echo)
+            answer = await self.answers.answer(prompt.strip(), echo)
             if answer is None:
                 return None
             answers.append(answer)
         return answers
 
-    async def _answer(self, prompt: str, echo: bool) -> str | None:
-        if self.answers.wants_password(prompt, echo):
-            return await self.password_auth_requested(prompt)
-        try:
-            return self.answers.second_factor(prompt, echo)
-        except LabError as error:
-            self.problem = error
-            return None
 
-
-def _explain(hop: Hop, login: _Login, error: Exception) -> HostError:
+def _explain(hop: Hop, login: _Login, error: Exception) -> LabError:
     if isinstance(error, asyncssh.HostKeyNotVerifiable):
-        return login.keys.key_error(login.new_key and fingerprint(login.new_key))
-    if isinstance(error, asyncssh.PermissionDenied) and login.answers.sent_password:
-        return errors.wrong_password(hop.profile)
+        return login.keys.rejection(login.shown_key)
     if isinstance(error, asyncssh.PermissionDenied) or "authentication failures" in str(error):
-        return errors.no_accepted_key(hop.profile)
+        return login.answers.login_error()
     if login.began_auth:
         return LinkLost("link_lost", f"{errors.title(hop.profile)} stopped answering during the login.", "Try again.")
     return _unreachable(hop, error, login.connected)

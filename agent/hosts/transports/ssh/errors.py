@@ -33,23 +33,6 @@ def no_common_algorithm(profile: Profile, why: str) -> HostError:
     return HostError("algorithms", f"{title(profile)} has no algorithm in common with this machine: {why}", hint)
 
 
-def wrong_password(profile: Profile) -> HostError:
-    source = profile.password_env or ("`password_command`" if profile.password_command else "what you typed")
-    hint = f"Check the user's name and {source}; each rental has a new password."
-    return HostError("password", f"{title(profile)} refused the login: wrong password.", hint)
-
-
-def no_accepted_key(profile: Profile, detail: str = "") -> HostError:
-    hint = f"Set `password_env` or `key` in hosts/{profile.name}.toml, or run `gpu-experiment host add` at a terminal."
-    message = f"{title(profile)} refused the login: it accepts none of your keys. {detail}"
-    return HostError("login", message.strip(), hint)
-
-
-def locked_key(path: str) -> HostError:
-    hint = f"Run `ssh-add {path}`, or type it at a terminal."
-    return HostError("login", f"The key {path} needs its passphrase.", hint)
-
-
 def revoked_key(profile: Profile) -> HostError:
     hint = "Its key may have been stolen. Ask the host's owner for a new one; `host trust` does not accept this one."
     message = f"{title(profile)}: its host key is revoked, by @revoked in known_hosts or by RevokedHostKeys."

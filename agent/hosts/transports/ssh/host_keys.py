@@ -62,9 +62,8 @@ class HostKeys:
         # ssh adds a new key to the first of these.
         self.files = [self._path if self._uses_ours else Path(os.devnull), *user_files]
 
-    @property
-    def accepts_new(self) -> bool:
-        return self.checking != "yes" and not self.known
+    def accepts(self, key: str) -> bool:
+        return key not in self.revoked and (key in self.known or (self.checking != "yes" and not self.known))
 
     def in_order(self, algorithms: Iterable[str]) -> list[str]:
         """Put the known keys' types first. The rest stay, since a new rental may have no key of the old type."""
@@ -72,21 +71,22 @@ class HostKeys:
         return sorted(algorithms, key=lambda name: re.sub(r"rsa-sha2-\d+", "ssh-rsa", name) not in types)
 
     def remember(self, key: str) -> None:
-        """Store the key of a host that is new."""
-        if self._uses_ours:
+        """Store the key of a host, if it is new."""
+        if self._uses_ours and not self.known:
             self._write(key)
 
     def trust(self, key: str) -> None:
-        if key in self.revoked:
-            raise revoked_key(self._profile)
-        if self.is_strict and key not in self.known:
-            raise self.key_error(fingerprint(key))
+        if key in self.revoked or (self.is_strict and key not in self.known):
+            raise self.rejection(key)
         self._write(f"{key} {_BY_THE_USER}")
 
     def _write(self, entry: str) -> None:
         with locked(self._path.parent):
             others = [line for line in _lines(self._path) if re.split(r"[\s,]", line.lower())[0] != self.label]
             write_atomically(self._path, "\n".join([*others, f"{self.label} {entry}"]) + "\n")
+
+    def rejection(self, key: str | None) -> HostError:
+        return revoked_key(self._profile) if key in self.revoked else self.key_error(key and fingerprint(key))
 
     def key_error(self, shown: str | None, changed: bool = False) -> HostError:
         """Explain why a key was rejected. `shown` is its fingerprint."""

@@ -5,8 +5,6 @@ import hashlib
 import os
 import tempfile
 from asyncio.subprocess import DEVNULL
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Literal
 
@@ -75,18 +73,14 @@ class OpenSsh(Ssh):
         if self._master == "private" or not await self._control("check"):
             await self._log_in()
 
-    @contextmanager
-    def _login(self, hops: list[Hop]) -> Iterator[OpenSshLogin]:
-        with tempfile.TemporaryDirectory(dir=_private_folder()) as folder:
-            yield OpenSshLogin(hops, self._state, Path(folder))
-
     async def _log_in(self, *options: str) -> None:
         master = flags(
             ControlMaster="auto", ControlPersist=self._persist, ServerAliveInterval="5", ServerAliveCountMax="4"
         )
-        with self._login(self._hops) as login:
+        with tempfile.TemporaryDirectory(dir=_private_folder()) as folder:
+            login = OpenSshLogin(self._hops, self._state, Path(folder))
             failure = await login.run("-S", self._socket, *options, *self._options, *master)
-        self.used_password = login.sent_password
+        self.used_password = login.answers.sent_password
         has_password = self._profile.password_env or self._profile.password_command
         if failure and login.ran_out_of_tries and has_password and not options:
             # An agent with many keys has used up the server's MaxAuthTries.
@@ -94,68 +88,58 @@ class OpenSsh(Ssh):
         elif failure:
             raise failure
 
-    async def trust(self) -> str:
-        for count, hop in enumerate(self._hops, 1):
-            keys = HostKeys(self._state.workspace, hop)
-            if keys.is_strict and hop is not self._hops[-1]:
-                continue
-            plain = (name for name in hop.settings["hostkeyalgorithms"].split(",") if "-cert-" not in name)
-            # ssh knows no key, notes the one that it is shown, and has no way to log in.
-            with self._login(self._hops[:count]) as login:
-                options = flags(
-                    UserKnownHostsFile=quoted(login.folder / "shown"),
-                    GlobalKnownHostsFile=os.devnull,
-                    StrictHostKeyChecking="accept-new",
-                    HostKeyAlgorithms=",".join(keys.in_order(plain)),
-                    PreferredAuthentications="none",
-                    **{"KnownHostsCommand": "none"} if "knownhostscommand" in hop.settings else {},
-                )
-                failure = await login.run("-S", "none", *options, *self._options)
-                shown = next(entries([login.folder / "shown"], keys.label), None)
-            if shown is None:
-                raise failure or keys.key_error(None)
-            key = shown.key
-            await asyncio.to_thread(keys.trust, key)
-        return key
+    async def shown_key(self, keys: HostKeys) -> str:
+        settings = self._hops[-1].settings
+        plain = (name for name in settings["hostkeyalgorithms"].split(",") if "-cert-" not in name)
+        # ssh knows no key, notes the one that it is shown, and has no way to log in.
+        with tempfile.TemporaryDirectory(dir=_private_folder()) as folder:
+            options = flags(
+                UserKnownHostsFile=quoted(Path(folder, "shown")),
+                GlobalKnownHostsFile=os.devnull,
+                StrictHostKeyChecking="accept-new",
+                HostKeyAlgorithms=",".join(keys.in_order(plain)),
+                PreferredAuthentications="none",
+                **{"KnownHostsCommand": "none"} if "knownhostscommand" in settings else {},
+            )
+            login = OpenSshLogin(self._hops, self._state, Path(folder))
+            failure = await login.run("-S", "none", *options, *self._options)
+            for entry in entries([Path(folder, "shown")], keys.label):
+                return entry.key
+        raise failure or keys.key_error(None)
 
     async def start(self, script: str) -> Pipe:
-        pipe = await self._session(script)
-        error = await _early_error(pipe)
+        pipe, error = await self._session(script)
         # An idle master times out, as during a prompt. Asking it first would leave a gap in which it could.
         if error and _REFUSED not in error and not await self._control("check"):
-            await pipe.close()
             await self._log_in()
-            pipe = await self._session(script)
-            error = await _early_error(pipe)
+            pipe, error = await self._session(script)
         if _REFUSED in error:
-            await pipe.close()
             await asyncio.sleep(0.25)  # The server may not yet have let go of the session before this one.
-            pipe = await self._session(script)
-            if _REFUSED in await _early_error(pipe):  # Other commands hold all of its MaxSessions, so log in apart.
-                await pipe.close()
-                self._use_private_master()
-                await self._log_in()
-                pipe = await self._session(script)
-        elif self._master == "from_config" and not (pipe.has_output or await self._master_answers()):
+            pipe, error = await self._session(script)
+        if _REFUSED in error:  # Other commands hold all of its MaxSessions, so log in apart.
+            self._use_private_master()
+        elif self._master == "from_config" and await pipe.peek(0) is None and not await self._master_answers():
             # The user's master is on a dead link, as after a laptop's sleep. Ours would have noticed by itself.
-            pipe.went_silent = True
-            await self.close()
-            await self._log_in()
-            pipe = await self._session(script)
-        return pipe
+            await self._control("stop")
+        else:
+            return pipe
+        await self._log_in()
+        return (await self._session(script))[0]
 
     async def _master_answers(self) -> bool:
         """Ask for an unknown subsystem, which the server refuses at once however slow its start-up files are."""
-        command = [*self._on_master("-s"), "gpu-experiment-probe"]
-        probe = await process_pipe(command, env=self._env)
+        probe = await process_pipe([*self._on_master("-s"), "gpu-experiment-probe"], env=self._env)
         try:
-            return await probe.ends_at_once(CONNECT_TIMEOUT_S) or probe.has_output
+            return await probe.peek(CONNECT_TIMEOUT_S) is not None
         finally:
             await probe.close()
 
-    async def _session(self, script: str) -> Pipe:
-        self._pipe = await process_pipe([*self._on_master(), shell_command(script)], env=self._env)
-        return self._pipe
+    async def _session(self, script: str) -> tuple[Pipe, str]:
+        """Start a session in place of the last. Also return what ssh said, if it ended at once and without output."""
+        if self._pipe:
+            await self._pipe.close()
+        pipe = self._pipe = await process_pipe([*self._on_master(), shell_command(script)], env=self._env)
+        return pipe, await pipe.stderr_tail() if await pipe.peek(CONNECT_TIMEOUT_S) == b"" else ""
 
     async def close(self) -> None:
         """End the session. A shared master stays for the next command, unless it is on a dead link."""
@@ -165,11 +149,6 @@ class OpenSsh(Ssh):
             await self._control("exit")
         elif self._master == "from_config" and self._pipe and self._pipe.went_silent:
             await self._control("stop")  # It takes no new sessions, and keeps the user's open ones.
-
-
-async def _early_error(pipe: Pipe) -> str:
-    """Return what ssh said, if the session ended at once and without output."""
-    return await pipe.stderr_tail() if await pipe.ends_at_once(CONNECT_TIMEOUT_S) else ""
 
 
 def _private_folder() -> Path:

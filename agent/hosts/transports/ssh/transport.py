@@ -1,5 +1,6 @@
 """Chooses the SSH client: asyncssh where it can do all that `ssh HOST` would, and otherwise the system's ssh."""
 
+import asyncio
 import ctypes.util
 import os
 from abc import abstractmethod
@@ -39,14 +40,19 @@ class Ssh(Transport):
     async def connect(self) -> None: ...
 
     @abstractmethod
-    async def trust(self) -> str:
-        """Accept the keys that the servers now show, and return the host's."""
+    async def shown_key(self, keys: HostKeys) -> str:
+        """Return the key that the last server shows, without logging in to it."""
 
 
 async def trust_host(profile: Profile, state: LoginState) -> str:
     """Accept the keys that a host and its jump hosts now show. Return the host's fingerprint."""
     hops = await route(state.workspace, profile)
-    return fingerprint(await _client(hops, state, openssh=has_ssh()).trust())
+    for count, hop in enumerate(hops, 1):
+        keys = HostKeys(state.workspace, hop)
+        if hop is hops[-1] or not keys.is_strict:
+            key = await _client(hops[:count], state, openssh=has_ssh()).shown_key(keys)
+            await asyncio.to_thread(keys.trust, key)
+    return fingerprint(key)
 
 
 async def _log_in(hops: list[Hop], state: LoginState) -> Ssh:
