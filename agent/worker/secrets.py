@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import binascii
 import json
 import os
 import re
@@ -221,17 +222,13 @@ def _assigned(data: bytes, start: int, end: int, typed: bool) -> Iterator[Span]:
 
 def packed(variables: dict[str, str]) -> dict[str, str]:
     """Pack the variables into one, so that a job's set-up, whose output is not masked, sees none by name."""
-    import base64  # `search` loads this module, and has no use for it.
-
-    return {_CARRIER: base64.b64encode(json.dumps(variables).encode()).decode()} if variables else {}
+    return {_CARRIER: binascii.b2a_base64(json.dumps(variables).encode(), newline=False).decode()} if variables else {}
 
 
 def unpack() -> dict[str, str]:
     """Take the packed variables out of this process's environment."""
-    import base64
-
     text = os.environ.pop(_CARRIER, None)
-    return json.loads(base64.b64decode(text)) if text else {}
+    return json.loads(binascii.a2b_base64(text)) if text else {}
 
 
 class Masker:

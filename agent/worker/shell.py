@@ -8,9 +8,9 @@ import os
 import select
 import signal
 import struct
-import subprocess
 import termios
-from typing import Any
+from subprocess import PIPE, Popen
+from typing import IO, Any
 
 from agent.worker.folder import data_root
 from agent.worker.locks import Pulse
@@ -19,52 +19,41 @@ from agent.worker.run.processes import path_with_python
 from agent.worker.secrets import Masker, in_variables
 
 TICK_S = 0.1
-# The input of each command that is running, by its pid; None once it has been closed.
-_inputs: dict[int, int | None] = {}
+_inputs: dict[int, IO[bytes]] = {}  # Of each command that is running, by its pid.
 
 
 def execute(call: Call, workdir: str, argv: list[str], secrets: dict[str, str], terminal: dict[str, Any] | None) -> int:
     """Send the command's output as events, and return its exit status."""
     workdir = os.path.abspath(expand(workdir))
     env = {**os.environ, **secrets, "PATH": path_with_python(), "GPU_EXPERIMENT_DATA": str(data_root(workdir))}
+    options: dict[str, Any] = {"env": env, "bufsize": 0, "start_new_session": True}
     if terminal:
         ours, theirs = os.openpty()
         _set_size(ours, terminal["size"])
         env["TERM"] = terminal["term"]
-        stdin, outputs, ends = os.dup(ours), {ours: "stdout"}, [theirs] * 3
+        options["preexec_fn"] = lambda: fcntl.ioctl(0, termios.TIOCSCTTY, 0)
+        child: Popen[Any] = Popen(argv, stdin=theirs, stdout=theirs, stderr=theirs, **options)
+        os.close(theirs)
+        child.stdin, child.stdout = os.fdopen(os.dup(ours), "wb", 0), os.fdopen(ours, "rb", 0)
     else:
-        (reads, stdin), (stdout, writes), (stderr, complains) = os.pipe(), os.pipe(), os.pipe()
-        outputs, ends = {stdout: "stdout", stderr: "stderr"}, [reads, writes, complains]
-    child = subprocess.Popen(
-        argv,
-        env=env,
-        stdin=ends[0],
-        stdout=ends[1],
-        stderr=ends[2],
-        start_new_session=True,
-        preexec_fn=(lambda: fcntl.ioctl(0, termios.TIOCSCTTY, 0)) if terminal else None,
-    )
-    for end in set(ends):
-        os.close(end)
-    _inputs[child.pid] = stdin
-    try:
-        call.emit("started", pid=child.pid)
-        # Masking holds back an unfinished line, which would delay the echo of a person's typing.
-        hidden = None if terminal else [*secrets.values(), *in_variables(env)]
-        _relay(call, child, outputs, hidden, Pulse.of_host(workdir))
-    finally:
-        if child.poll() is None:
-            _hang_up(child.pid)
-        for descriptor in (*outputs, _inputs.pop(child.pid)):
-            if descriptor is not None:
-                os.close(descriptor)
-    code = child.wait()
-    return 128 - code if code < 0 else code
+        child = Popen(argv, stdin=PIPE, stdout=PIPE, stderr=PIPE, **options)
+    assert child.stdin
+    with child:
+        _inputs[child.pid] = child.stdin
+        try:
+            call.emit("started", pid=child.pid)
+            # Masking holds back an unfinished line, which would delay the echo of a person's typing.
+            hidden = None if terminal else [*secrets.values(), *in_variables(env)]
+            _relay(call, child, hidden, Pulse.of_host(workdir))
+        finally:
+            if child.poll() is None:
+                _hang_up(child.pid)
+            del _inputs[child.pid]
+    return 128 - child.returncode if child.returncode < 0 else child.returncode
 
 
-def _relay(
-    call: Call, child: subprocess.Popen[bytes], outputs: dict[int, str], secrets: list[str] | None, pulse: Pulse
-) -> None:
+def _relay(call: Call, child: Popen[bytes], secrets: list[str] | None, pulse: Pulse) -> None:
+    outputs = {pipe.fileno(): name for pipe, name in ((child.stdout, "stdout"), (child.stderr, "stderr")) if pipe}
     maskers = {descriptor: Masker(secrets or ()) for descriptor in outputs}
     while not call.stopped.is_set():
         pulse.beat()
@@ -89,18 +78,17 @@ def _relay(
 
 def feed(call: Call, pid: int) -> None:
     """Pass the body to the command's input; an empty one closes it."""
-    descriptor, data = _inputs.get(pid), memoryview(call.body)
-    if descriptor is not None and not data:
-        _inputs[pid] = None
-        os.close(descriptor)
-    with contextlib.suppress(OSError):
-        while descriptor is not None and data and pid in _inputs:
-            data = data[os.write(descriptor, data) :]
+    with contextlib.suppress(KeyError, ValueError, OSError):  # The command has ended, or its input is closed.
+        stdin, data = _inputs[pid], memoryview(call.body)
+        if not data:
+            stdin.close()
+        while data:
+            data = data[stdin.write(data) :]
 
 
 def resize(call: Call, pid: int, size: list[int]) -> None:
-    if (descriptor := _inputs.get(pid)) is not None:
-        _set_size(descriptor, size)
+    with contextlib.suppress(KeyError, ValueError):
+        _set_size(_inputs[pid].fileno(), size)
 
 
 def _set_size(descriptor: int, size: list[int]) -> None:

@@ -2,12 +2,13 @@
 
 import asyncio
 import hashlib
+import io
 import json
 import os
 import time
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -87,13 +88,6 @@ async def push(
             context.progress.notice(told(withheld))
 
 
-@dataclass
-class _Frame:
-    pieces: list[tuple[str, int, int]] = field(default_factory=list)
-    data: list[bytes] = field(default_factory=list)
-    size: int = 0
-
-
 class _Upload:
     def __init__(
         self, client: HostClient, where: DataPlace, folder: Path, listing: Listing, fingerprint: str, progress: Progress
@@ -152,8 +146,8 @@ class _Upload:
         try:
             while frame := await coming:
                 coming = loop.run_in_executor(None, next, frames, None)
-                sent = self._client.data_put(self._where, frame.pieces, b"".join(frame.data))
-                in_flight.append((sent, frame.size))
+                pieces, body = frame
+                in_flight.append((self._client.data_put(self._where, pieces, body), len(body)))
                 await self._client.drain()
                 while in_flight and (in_flight[0][0].done() or len(in_flight) >= FRAMES_IN_FLIGHT):
                     await in_flight[0][0]
@@ -165,17 +159,15 @@ class _Upload:
         finally:
             coming.cancel()
 
-    def _frames(self) -> Iterator[_Frame]:
-        """Yield the data in frames, which small files share."""
-        frame = _Frame()
+    def _frames(self) -> Iterator[tuple[list[tuple[str, int, int]], bytes]]:
+        """Yield the data in frames, which small files share: the list of a frame's pieces, and their bytes."""
+        pieces, body = [], io.BytesIO()
         for key, offset, data in self._pieces():
-            frame.pieces.append((key, offset, len(data)))
-            frame.data.append(data)
-            frame.size += len(data)
-            if frame.size >= FRAME_BYTES or len(frame.pieces) == FRAME_FILES:
-                yield frame
-                frame = _Frame()
-        yield frame
+            pieces.append((key, offset, body.write(data)))
+            if body.tell() >= FRAME_BYTES or len(pieces) == FRAME_FILES:
+                yield pieces, body.getvalue()
+                pieces, body = [], io.BytesIO()
+        yield pieces, body.getvalue()
 
     def _pieces(self) -> Iterator[tuple[str, int, bytes]]:
         for name, key, there in self.queue:

@@ -55,16 +55,11 @@ def _jobs(members: Family, script: str) -> Iterator[BackgroundJob]:
             root = parents[root]
         trees.setdefault(root, []).append(pid)
     for root, pids in trees.items():
-        subshell = None
-        for words in map(_words, sorted(pids, key=lambda pid: pid != root)):
-            is_subshell = words[0].endswith("sh") and os.path.basename(script) in words
-            subshell = subshell or (BackgroundJob(root, pids, SUBSHELL) if is_subshell else None)
-            if words[0] and not (is_subshell or _UTILITY.fullmatch(words[0])):
-                yield BackgroundJob(root, pids, " ".join(words)[:100])
-                break
-        else:
-            if subshell:
-                yield subshell
+        programs = [words for words in map(_words, sorted(pids, key=lambda pid: pid != root)) if words[0]]
+        subshells = [words for words in programs if words[0].endswith("sh") and os.path.basename(script) in words]
+        work = [words for words in programs if words not in subshells and not _UTILITY.fullmatch(words[0])]
+        if work or subshells:
+            yield BackgroundJob(root, pids, " ".join(work[0])[:100] if work else SUBSHELL)
 
 
 def _listens(job: BackgroundJob) -> bool:
