@@ -17,14 +17,14 @@ from agent.core.errors import UsageError, suggest
 from agent.core.workspace import Workspace, asset
 from gpuexp.signature import ParameterError, Signature, question, read_signature
 
-MAX_SOURCE_BYTES = 8 * 2**20
+MAX_SOURCE_BYTES, MAX_NOTEBOOK_BYTES = 8 * 2**20, 128 * 2**20
 MODEL_MARK = "# gpu-experiment: written by a model. Review it, then delete this line to make it yours."
 COURSE = ("core", "inference", "training", "communication")  # What `run --all` runs, in order.
 _LIST = "`gpu-experiment list` shows the experiments."
 _HEAD = re.compile(rb".*?\n@experiment\b.*?\) -> None:(?=\n)", re.DOTALL)  # Up to the end of its parameters.
 
-Kind = Literal["python", "shell", "cuda", "command"]
-SUFFIXES: dict[str, Kind] = {".py": "python", ".cu": "cuda"}
+Kind = Literal["python", "shell", "cuda", "notebook", "command"]
+SUFFIXES: dict[str, Kind] = {".py": "python", ".cu": "cuda", ".ipynb": "notebook"}
 SUFFIXES |= dict.fromkeys((".sh", ".bash", ".sbatch", ".slurm"), "shell")
 SETTINGS_SUFFIXES = (".yaml", ".yml", ".toml", ".ini", ".cfg", ".gin")
 
@@ -45,6 +45,8 @@ class Script:
     kind: Kind = "python"
     label: str | None = None  # A command's name, since it has no file of its own.
     root: Path | None = None
+    cwd: str = ""  # Where it starts, from its folder.
+    in_project: bool = False  # Whether `root` was found, and not given.
 
     @property
     def name(self) -> str:
@@ -52,7 +54,7 @@ class Script:
 
     @property
     def folder(self) -> Path:
-        """What is sent with it, and where it starts."""
+        """What is sent with it."""
         return self.root or self.path.parent
 
     @property
@@ -73,6 +75,11 @@ class Script:
         return MODEL_MARK.encode() in self.source
 
     def resolve(self, given: Mapping[str, Any], size: str) -> dict[str, Any]:
+        if self.kind == "notebook":
+            from agent.core.jupyter import require_parameters
+
+            require_parameters(self.path, self.source, given)
+            return dict(given)
         if self.signature is None:
             if given and self.kind == "command":
                 raise UsageError("parameter", "A command has no parameters.", "Write them in it, or use --env.")
@@ -184,14 +191,15 @@ def _kind(path: Path, source: bytes) -> Kind:
         return "shell"
     if path.suffix or b"\0" in source[:1024]:
         hint = f"Start any other program with: gpu-experiment run --command {shlex.quote('./' + path.name)}"
-        raise UsageError("script", f"{path} is not a Python, shell or CUDA source file.", hint)
+        raise UsageError("script", f"{path} is not a notebook, nor a Python, shell or CUDA source file.", hint)
     return "python"
 
 
 def _read(path: Path, origin: str, head_only: bool = False) -> Script:
+    most_bytes = MAX_NOTEBOOK_BYTES if path.suffix == ".ipynb" else MAX_SOURCE_BYTES
     try:
         with path.open("rb") as file:
-            source = file.read(MAX_SOURCE_BYTES + 1)
+            source = file.read(most_bytes + 1)
     except OSError as error:
         raise UsageError("script", f"{path} cannot be read: {error.strerror}.", "Check the file.") from error
     if source.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # As PowerShell's `>` writes it.
@@ -203,8 +211,10 @@ def _read(path: Path, origin: str, head_only: bool = False) -> Script:
             "script", f"The name {path} is not UTF-8.", "Rename it; `convmv -f gbk -t utf8` does a folder."
         )
     kind = _kind(path, source)
-    if len(source) > MAX_SOURCE_BYTES:
-        raise UsageError("script", f"{path} is larger than 8 MiB.", "Move its data to a file beside it.")
+    if len(source) > most_bytes:
+        raise UsageError(
+            "script", f"{path} is larger than {most_bytes >> 20} MiB.", "Move its data to a file beside it."
+        )
     if kind == "shell":  # Neither bash nor sbatch can read a file as Windows saves it.
         source = source.removeprefix(codecs.BOM_UTF8).replace(b"\r\n" if b"\n" in source else b"\r", b"\n")
     if kind != "python":

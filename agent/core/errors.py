@@ -11,7 +11,7 @@ ErrorKind = Literal[
     # What was typed, or a file that the user wrote.
     "usage", "arguments", "parameter", "best", "name", "exists", "script", "syntax", "draft", "data", "secret",
     "settings", "toml", "profile", "ssh_line", "conda", "slurm", "gpu_type", "docker_context", "template",
-    "workspace", "platform", "listen", "too_large",
+    "workspace", "platform", "listen", "too_large", "environment",
     # A name that matches nothing, or several things.
     "unknown_experiment", "unknown_group", "unknown_host", "unknown_run", "unknown_side", "unknown_sweep",
     "unknown_tool", "ambiguous_experiment", "ambiguous_host", "ambiguous_run", "not_found",

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 from agent.core.errors import HostError, LabError
+from agent.worker.files.download import download as download
 from agent.worker.files.listing import file_digest as file_digest
 from agent.worker.files.listing import is_named as is_named
 from agent.worker.files.listing import walk

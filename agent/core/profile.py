@@ -25,6 +25,7 @@ from agent.core.settings import Strict, edit_toml, load_settings, read_toml, val
 from agent.core.slurm import Slurm
 from agent.core.workspace import Workspace
 
+Install = Literal["auto", "always", "never"]
 Variable = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
 _DESTINATION = re.compile(
     r"(?:ssh://)?(?:(?P<user>[^\s:]+)@)?(?:\[(?P<v6>[^\]\s]+)\]|(?P<host>[\w.-]+))(?::(?P<port>\d+))?/?"
@@ -53,6 +54,12 @@ class Profile(Strict):
     python: str | None = Field(default=None, description="Default: `python3`. Use `python` after `conda activate`.")
     device: Literal["cuda", "mps", "cpu", "auto"] = Field(
         default="cuda", description="Default: `cuda` (or ROCm); locally `auto`."
+    )
+    install: Install = Field(
+        default="auto", description="When to [build an environment](../guides/environments.md) for a project."
+    )
+    driver: str | None = Field(
+        default=None, pattern=r"^\d{3}(\.\d+)*$", examples=["550.54"], description="Slurm: the nodes' NVIDIA driver."
     )
     workdir: str = Field(
         default="~/.gpu-experiment",
@@ -200,14 +207,14 @@ def _is_host_name(name: str) -> bool:
 
 
 def host_names(workspace: Workspace) -> list[str]:
-    return sorted({"local", *(path.stem for path in workspace.hosts.glob("[!.]*.toml"))})
+    return sorted({"local", *(path.stem for path in workspace.profile_files if path.name[0] != ".")})
 
 
 def profile_path(workspace: Workspace, name: str) -> Path:
     if not re.fullmatch(r"\w[\w.-]{0,63}", name):
         hint = "A name is up to 64 letters, digits, dots, dashes or underscores: host add a16 'ssh root@ADDRESS'"
         raise UsageError("unknown_host", "That is not a host's name.", hint)
-    return workspace.hosts / f"{name}.toml"
+    return workspace.owner_of(name).hosts / f"{name}.toml"
 
 
 def load_profile(workspace: Workspace, name: str | None) -> Profile:
@@ -249,12 +256,15 @@ def describe_hosts(workspace: Workspace) -> list[dict[str, Any]]:
             facts = profile.model_dump(include=shown) | {"endpoint": profile.endpoint}
         except UsageError as error:
             facts = {"error": f"{error.message} {error.hint}"}
-        entries.append({"name": name, "default": name == default, **facts})
+        entries.append(
+            {"name": name, "default": name == default, "global": workspace.owner_of(name) is not workspace, **facts}
+        )
     return entries
 
 
 def set_default_host(workspace: Workspace, name: str) -> None:
     load_profile(workspace, name)
+    workspace.create_hosts()
     with locked(workspace.hosts):
         write_atomically(workspace.settings_file, edit_toml(workspace.settings_file, {"host": name}))
 
@@ -271,7 +281,7 @@ class DeclaredSecrets(NamedTuple):
 def declared_secrets(workspace: Workspace) -> DeclaredSecrets:
     """Scan every profile as plain TOML, so that one with other faults still has its secrets protected."""
     found = DeclaredSecrets(set(), set(), [], [])
-    for path in workspace.hosts.glob("*.toml"):
+    for path in workspace.profile_files:
         try:
             values = {key.lower(): value for key, value in read_toml(path).items()}
         except (UsageError, OSError):

@@ -17,6 +17,7 @@ from pydantic import (
 from agent.core.errors import ErrorKind, HostError
 from agent.worker.folder import EMPTY_FOLDER as EMPTY_FOLDER
 from agent.worker.folder import ENDED as ENDED
+from agent.worker.folder import EXCLUDED as EXCLUDED
 from agent.worker.folder import MAX_LISTED as MAX_LISTED
 from agent.worker.folder import NOT_A_FILE as NOT_A_FILE
 from agent.worker.folder import OWN as OWN
@@ -182,6 +183,29 @@ class Survey(Reply):
     cpu: str
 
 
+class HostPython(Reply):
+    id: Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")]  # Of the Python, its packages and the requirements.
+    markers: dict[str, Annotated[str, Field(pattern=r"^[ -~]*$")]]  # As PEP 508 names them.
+    glibc_minor: int | None
+    modules: Many[str]
+    packages: dict[str, str]
+    built: dict[Annotated[str, Field(pattern=r"^[\w-]+$")], dict[str, str]]  # Each environment's packages.
+
+
+class Distribution(Reply):
+    requires: Many[str]
+    modules: Many[str]
+
+
+class Distributions(Reply):
+    packages: dict[str, Distribution]
+
+
+class Freed(Reply):
+    count: int
+    bytes: int
+
+
 class Torch(Reply):
     torch: str | None = None
     cuda: str | None = None
@@ -229,6 +253,7 @@ class Status(Reply):
     disturbed: str | None = None
     used_gpu: bool | None = None
     versions: dict[str, str | None] = {}
+    packages: dict[str, str] = {}
     left_on_host: Many[LeftFile] = []
     left_count: int = 0
     outside: Many[str] = []

@@ -13,7 +13,7 @@ from agent.core.messages import Message
 from agent.core.placeholders import names_in
 from agent.core.replies import LeftFile
 from agent.core.settings import Lang
-from agent.worker.folder import NOT_A_FILE
+from agent.worker.folder import EXCLUDED, NOT_A_FILE
 
 FORMAT = 1
 VERIFY_PREFIX = "verify:"  # In a rerun's `part_of`, before the id of the run that it repeats.
@@ -125,9 +125,13 @@ class Source(Stored):
     git_commit: str | None
     uses_kit: bool
     by_model: bool = Field(default=False, description="Whether it holds a model's code.")
-    kind: str = Field(default="python", description="`python`, `shell`, `cuda` or `command`.")
+    kind: str = Field(default="python", description="`python`, `shell`, `cuda`, `notebook` or `command`.")
     command: str | None = None
-    root: str | None = None
+    root: str | None = Field(default=None, description="The folder that was sent, unless it was the script's.")
+    in_project: bool = Field(default=False, description="Whether `root` was found as its project, and not given.")
+    cwd: str = Field(default="", description="Where it started, from the root.")
+    import_path: list[str] | None = Field(default=None, description="The folders that were on `PYTHONPATH`.")
+    uncommitted: list[str] = Field(default=[], description="Up to 100 files that differed from `git_commit`.")
 
 
 class Data(Stored):
@@ -147,6 +151,7 @@ class Placement(Stored):
     # Once the host has had the run, a host without it is no reason to start it again.
     accepted: bool = False
     has_hooks: bool = False
+    environment: str | None = Field(default=None, description="The environment that was built for it, on the host.")
     outside: list[str] = Field(default=[], description="The names that it wrote as `../NAME`.")
     deleted: list[str] = Field(default=[], description="The fetched or inherited files that it removed.")
     links: dict[str, str] = Field(default={}, description="The links that it made, by path.")
@@ -245,6 +250,10 @@ class Run(Stored):
     secret_env: list[str] = Field(default=[], description="The names of the forwarded secrets.")
     setup: str | None = None
     data: list[Data] = []
+    no_send: list[str] = []
+    exclude: list[str] = []
+    install: Literal["auto", "always", "never"] | None = None
+    packages: list[str] = Field(default=[], description="The requirements of `--with`.")
     resumed_from: str | None = None
     metrics: dict[str, str] = {}
     keep: list[str] = []
@@ -318,6 +327,11 @@ class Run(Stored):
     def unfetched(self) -> list[LeftFile]:
         """What would be lost with the host."""
         return [left for left in self.left_on_host if left.reason != NOT_A_FILE]
+
+    @property
+    def awaited(self) -> list[LeftFile]:
+        """What is still on the host, though the user wants it here."""
+        return [left for left in self.unfetched if left.reason != EXCLUDED]
 
     def as_json(self) -> dict[str, Any]:
         return self.model_dump(mode="json") | ({"unreachable": self.unreachable} if self.unreachable else {})

@@ -8,13 +8,14 @@ from pydantic import Field, field_validator, model_validator
 
 from agent.core import placeholders, sbatch
 from agent.core.placeholders import line_without_secrets, without_secrets
-from agent.core.profile import Variable
+from agent.core.profile import Install, Variable
 from agent.core.run import Run
 from agent.core.settings import Lang, Strict
 from gpuexp.signature import as_typed
 
 Text = Annotated[str, Field(pattern=r"^[^\x00]*$", max_length=20_000)]
 Argument = Annotated[str, Field(pattern=r"^[^\x00]*$", max_length=100_000)]
+Requirement = Annotated[str, Field(pattern=r"^\w[\w.-]*(\[[\w,. -]+\])? *([<>=!~][\w.*+!<>=~, ]+)?$", max_length=200)]
 MAX_KEPT = 8  # As many as a line of MEMORY.md shows.
 SLURM_FIELDS = ("gpus", "nodes", "gpu_type", "cpus", "memory", "time", "modules")
 # A run that chose its own GPUs would bypass the queue.
@@ -42,7 +43,14 @@ class RunSpec(Strict):
 
     command: Text | None = _option("--command CMD", "A bash command to run instead of a script.", result=True)
     resume: Text | None = _option("--resume ID", "Start with an earlier run's files and options.", result=True)
-    root: Text | None = _option("--root DIR", "The folder to upload and run in. Default: the script's.")
+    root: Text | None = _option("--root DIR", "The folder to upload and run in. Default: the project.")
+    cwd: Text | None = _option("--cwd DIR", "The folder to start in, from the root.", result=True)
+    no_send: list[Text] = _option("--no-send GLOB", "Files not to upload.", [], result=True, max_length=100)
+    exclude: list[Text] = _option("--exclude GLOB", "Outputs to leave on the host.", [], max_length=100)
+    install: Install | None = _option("--install", "When to build an environment. Default: auto.", result=True)
+    packages: list[Requirement] = _option(
+        "--with PACKAGE", "Add a package to the requirements.", [], result=True, max_length=100, examples=["numpy<2"]
+    )
     name: str | None = _option(
         "--name NAME", "Name this variant, to give it a note of its own.",
         pattern=r"^\w[\w .=+-]*$", max_length=60, examples=["lr-3e-4"],
@@ -131,6 +139,7 @@ class RunSpec(Strict):
         values |= {
             "command": source.command,
             "root": source.root,
+            "cwd": source.cwd or None,
             "resume": run.resumed_from,
             "data": [data.origin for data in run.data],
             "parameters": {name: run.parameters[name] for name in run.overrides},

@@ -15,6 +15,28 @@ def asset(relative: str) -> Path:
 
 
 SETTINGS_FILE = "gpu-experiment.toml"
+# All else in a folder named notebook/ is the user's.
+NOTEBOOK_OWN = {"experiments", "runs", "comparisons", "sweeps", "batches", "chats", "replaced", "templates"}
+NOTEBOOK_OWN |= {"index.json", "index.md", ".gitignore", ".lock"}
+_IGNORED_HOSTS = "# Addresses and host keys are yours alone.\n*.toml\nknown_hosts\n.lock\n.gitignore\n"
+_IGNORED_IN_NOTEBOOK = """\
+# Notes, their plots and each run's record can be committed. Logs, outputs and copies of your code stay out.
+runs/*/*
+!runs/*/run.json
+!runs/*/note.md
+!runs/*/plots/
+!runs/*/records.jsonl
+!runs/*/packages.txt
+comparisons/*/*/
+!comparisons/*/plots/
+chats/
+replaced/
+.lock
+"""
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "gpu-experiment")
 
 
 def is_workspace(folder: Path) -> bool:
@@ -26,7 +48,8 @@ class Workspace:
         self.root = root
         self.settings_file = root / SETTINGS_FILE
         self.memory = root / "MEMORY.md"
-        self.hosts = root / "hosts"
+        # MPI and DeepSpeed projects have a file of that name.
+        self.hosts = root / ("gpu-experiment-hosts" if os.path.isfile(root / "hosts") else "hosts")
         self.experiments = root / "experiments"
         self.drafts = self.experiments / "agent"  # Where source that a model wrote is kept.
         self.notebook = root / "notebook"
@@ -44,6 +67,34 @@ class Workspace:
         if not (root.is_dir() if root.exists() else root.parent.is_dir()):
             raise UsageError("workspace", f"The workspace {root} is not a folder.", "Create it, or name another.")
         return cls(root)
+
+    @classmethod
+    def of_user(cls) -> "Workspace":
+        """Return the folder whose hosts every workspace knows."""
+        return cls(Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config", "gpu-experiment"))
+
+    def owner_of(self, host: str) -> "Workspace":
+        """Return the workspace that keeps a host's profile and key: this one, unless only the user's has it."""
+        shared = Workspace.of_user()
+        is_shared = os.path.isfile(shared.hosts / f"{host}.toml") and not os.path.isfile(self.hosts / f"{host}.toml")
+        return shared if is_shared else self
+
+    @property
+    def profile_files(self) -> list[Path]:
+        return [path for owner in (self, Workspace.of_user()) for path in owner.hosts.glob("*.toml")]
+
+    def create_hosts(self) -> None:
+        if not self.hosts.exists():
+            self.hosts.mkdir(parents=True, exist_ok=True)
+            (self.hosts / ".gitignore").write_text(_IGNORED_HOSTS)
+
+    def create_notebook(self) -> None:
+        """Mark the folder as a workspace. Only a new one gets rules for git, so the user's choice stands."""
+        if not (self.notebook / "experiments").exists():
+            (self.notebook / "experiments").mkdir(parents=True, exist_ok=True)
+            for folder, rules in {self.notebook: _IGNORED_IN_NOTEBOOK, self.hosts: _IGNORED_HOSTS}.items():
+                if folder.is_dir() and not (folder / ".gitignore").exists():
+                    (folder / ".gitignore").write_text(rules)
 
     @property
     def project(self) -> str:

@@ -47,13 +47,19 @@ _CHOSEN = "`host add` chose {}, which outlives a stop."
 
 
 class HostSetup:
-    def __init__(self, workspace: Workspace, name: str, ask: Ask | None) -> None:
+    def __init__(self, workspace: Workspace, name: str, ask: Ask | None, for_all: bool = False) -> None:
+        """`for_all` keeps the host in the user's own folder, where it is also updated from then on."""
         if name == "local":
             raise UsageError("profile", "The name 'local' means this machine.", "Choose another, such as a16.")
-        self._workspace, self._name, self._ask = workspace, name, ask
-        self._logins = LoginState(workspace, ask)
-        self._path = profile_path(workspace, name)
+        self._workspace = Workspace.of_user() if for_all else workspace.owner_of(name)
+        self._typed_in, self._name, self._ask = workspace, name, ask
+        self._logins = LoginState(self._workspace, ask)
+        self._path = profile_path(self._workspace, name)
         self._warnings: list[str] = []
+        if (own := profile_path(workspace, name)) != self._path and own.exists():
+            self._warnings.append(
+                f"In this workspace, {workspace.relative(own)} is used instead. Remove it to share one."
+            )
 
     async def add(
         self, line: str, settings: dict[str, Any], like: str | None, conda: str | None, install_key: bool | None
@@ -91,7 +97,7 @@ class HostSetup:
             )
         return {
             "name": self._name,
-            "path": self._workspace.relative(self._path),
+            "path": self._typed_in.relative(self._path),
             **profile.model_dump(include={"kind", "address", "port", "user", "key", "setup", "workdir"}),
             "reachable": problem is None,
             "problem": problem,
@@ -100,6 +106,7 @@ class HostSetup:
         }
 
     def _save(self, changes: dict[str, Any], start: str = "") -> Profile:
+        self._workspace.create_hosts()
         with locked(self._path.parent):
             text = edit_toml(self._path, changes, start)
             profile = parse_profile(self._name, tomllib.loads(text))

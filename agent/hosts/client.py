@@ -18,9 +18,13 @@ from agent.core.profile import Profile
 from agent.core.replies import (
     Cluster,
     DataSet,
+    Distribution,
+    Distributions,
     Fetched,
+    Freed,
     Gpu,
     Holdings,
+    HostPython,
     Inventory,
     Names,
     ProtocolError,
@@ -36,9 +40,11 @@ from agent.hosts.channel import Channel, OnEvent
 from agent.hosts.slurm import DEFINE_MODULE
 from agent.worker.folder import OF_A_PROJECT as OF_A_PROJECT
 from agent.worker.protocol import CHUNK_BYTES, MAX_HEADER_BYTES, most_values
+from agent.worker.protocol import BuildOrder as BuildOrder
 from agent.worker.protocol import HookOrder as HookOrder
 from agent.worker.protocol import JobOrder as JobOrder
 from agent.worker.protocol import RunOrder as RunOrder
+from agent.worker.protocol import WantedFile as WantedFile
 from agent.worker.secrets import WITHHELD as WITHHELD
 
 # A larger script is named by its digest first, since the host may have it from an earlier run.
@@ -122,6 +128,26 @@ class HostClient:
             problem = await self._channel.call("compile", source, **script, digest=None)
         return str(problem)[:300] if problem else None
 
+    # Environments
+
+    async def python(self, key: str) -> HostPython:
+        """Describe the host's Python, with the environments that were built over it for these requirements."""
+        return HostPython.parse(await self._channel.call("python", workdir=self.profile.workdir, key=key), self.name)
+
+    async def describe_packages(self, names: list[str] | None) -> dict[str, Distribution]:
+        return Distributions.parse(await self._channel.call("describe_packages", names=names), self.name).packages
+
+    async def download_wheels(self, workdir: str, files: list[WantedFile], notice: Callable[[str], None]) -> set[str]:
+        """Have the host download what it can. Return the digests that it still lacks."""
+        reply = await self._channel.send("download_wheels", b"", _passing(notice), workdir=workdir, files=files)
+        return self._offered(reply, (file["digest"] for file in files))
+
+    async def build_environment(self, workdir: str, order: BuildOrder, notice: Callable[[str], None]) -> None:
+        await self._channel.send("build_environment", b"", _passing(notice), workdir=workdir, order=order)
+
+    async def remove_environments(self, workdir: str) -> Freed:
+        return Freed.parse(await self._channel.send("remove_environments", workdir=workdir), self.name)
+
     # Starting a run
 
     async def note_lacking(self, sizes: dict[str, int]) -> None:
@@ -139,10 +165,12 @@ class HostClient:
             raise ProtocolError(self.name, "a request for files that were not offered")
         return set(reply)
 
-    async def put(self, workdir: str, paths: dict[str, Path]) -> Awaitable[object]:
+    async def put(
+        self, workdir: str, paths: dict[str, Path], on_sent: Callable[[int], None] = lambda _: None
+    ) -> Awaitable[object]:
         """Send files, by digest. The result has the host's replies, which a later call need not wait for."""
         self.lacking.difference_update(paths)
-        replies, undrained, upload = [], 0, os.urandom(4).hex()
+        replies, sent, drained, upload = [], 0, 0, os.urandom(4).hex()
         for digest, path in paths.items():
             size = path.stat().st_size
             with path.open("rb") as file:
@@ -150,9 +178,10 @@ class HostClient:
                     chunk = await asyncio.to_thread(file.read, CHUNK_BYTES) if size > CHUNK_BYTES else file.read(size)
                     piece: dict[str, Any] = {"digest": digest, "offset": offset, "last": offset + CHUNK_BYTES >= size}
                     replies.append(self._channel.send("put", chunk, workdir=workdir, upload=upload, **piece))
-                    undrained += len(chunk)
-                    if undrained >= CHUNK_BYTES:
-                        undrained = 0
+                    sent += len(chunk)
+                    on_sent(sent)
+                    if sent - drained >= CHUNK_BYTES:
+                        drained = sent
                         await self.drain()
         return asyncio.gather(*replies)
 
@@ -168,7 +197,7 @@ class HostClient:
         """Start a run, unless it has started already. If the host lacks some of its files, return their digests."""
         reply = await self._channel.send(
             "start",
-            on_event=lambda event, _: notice(str(event.get("text"))[:500]),
+            on_event=_passing(notice),
             **_place(run),
             spec={**order, "client_time": time.time()},
             files=files,
@@ -213,7 +242,7 @@ class HostClient:
         reply = await self._channel.send("sync", b"", on_event, **_place(run), **wanted, offsets=offsets, follow=follow)
         return Status.parse(reply, self.name)
 
-    async def fetch(self, run: Run, pattern: str, have: dict[str, list[int]], files: FileReceiver) -> Fetched:
+    async def fetch(self, run: Run, pattern: str | None, have: dict[str, list[int]], files: FileReceiver) -> Fetched:
         def on_event(event: dict[str, Any], body: bytes) -> None:
             _pass_file(files, event, body)
 
@@ -312,6 +341,10 @@ class HostClient:
 
     async def resize(self, pid: object, size: tuple[int, int] | None) -> None:
         await self._channel.send("exec_resize", pid=pid, size=size)
+
+
+def _passing(notice: Callable[[str], None]) -> OnEvent:
+    return lambda event, _: notice(str(event.get("text"))[:500])
 
 
 def _place(run: Run) -> dict[str, Any]:

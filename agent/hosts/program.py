@@ -12,7 +12,9 @@ _INJECTED = _ROOT / "injected"
 INJECTED_FILES = {
     "sitecustomize.py": _INJECTED / "sitecustomize.py",
     "_gpu_experiment_witness.py": _INJECTED / "witness.py",
+    "_gpu_experiment_packages.py": _INJECTED / "packages.py",
 }
+NOTEBOOK_RUNNER = {"_gpu_experiment_notebook.py": _INJECTED / "notebook.py"}
 
 
 @functools.cache
@@ -20,7 +22,7 @@ def worker_program() -> bytes:
     """Return the loader, with the source of every other module inside it, compressed."""
     sources = {"agent": ""}
     for path in sorted(_ROOT.rglob("*.py")):
-        if path.parent != _INJECTED:
+        if path.parent != _INJECTED or path.stem in ("__init__", "packages"):
             name = ".".join(path.relative_to(_ROOT).with_suffix("").parts)
             sources[f"agent.worker.{name}".removesuffix(".__init__")] = path.read_text("utf-8")
     loader = sources.pop("agent.worker.loader")

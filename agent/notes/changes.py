@@ -15,6 +15,7 @@ from agent.core import catalog
 from agent.core.errors import UsageError
 from agent.core.files import list_files
 from agent.core.messages import Message, joined, message
+from agent.core.packages import changed_packages, read_packages
 from agent.core.run import Agreed, Agreement, Finding, Remark, Run
 from agent.core.spec import same_work
 from agent.core.store import RunStore
@@ -194,7 +195,7 @@ def _timing(stored: Finding, again: list[Finding], tolerance: float, elsewhere: 
     return agreement(stored, value, tolerance, verdict, _reason(code, stored.value, value, tolerance))
 
 
-def explanations(run: Run, later: Run) -> Iterator[Message]:
+def explanations(run: Run, later: Run, store: RunStore) -> Iterator[Message]:
     """Yield what changed between two runs, and may explain why they disagree."""
     then, now = (one.environment | {"device": one.device.name} for one in (run, later))
     products = {"torch": "torch", "python": "Python", "cuda": "CUDA"}
@@ -202,6 +203,11 @@ def explanations(run: Run, later: Run) -> Iterator[Message]:
         if then.get(key) and now.get(key) and then[key] != now[key]:
             name = products.get(key) or message(f"verify.{key}")
             yield message("verify.environment_changed", name=name, then=then[key], now=now[key])
+    if changed := changed_packages(*(read_packages(store.folder(one.id)) for one in (run, later))):
+        changes = [f"{name} {old or '–'} → {new or '–'}" for name, (old, new) in changed.items()]
+        yield message(
+            "environment.packages_changed", changes=", ".join([*changes[:10], *(["…"] if changes[10:] else [])])
+        )
     if run.source.sha256 != later.source.sha256:
         yield message("verify.source_changed")
     for old, new in zip(run.data, later.data, strict=False):
@@ -220,7 +226,7 @@ def contradiction(earlier: Run, run: Run, store: RunStore) -> Remark | None:
         named.append(message("verify.more", count=len(differing) - NAMED))
     sentences = [
         message("verify.contradiction", run=earlier.id[-8:], findings=joined(named)),
-        *explanations(earlier, run),
+        *explanations(earlier, run, store),
     ]
     if files := changed_between(earlier, run, store):
         sentences.append(message("verify.files_changed", files=", ".join(files[:10])))

@@ -178,7 +178,7 @@ def _origin(run: Run) -> str:
     """Return the key that puts runs in the same note. A named command keeps its note when it is edited."""
     origin = run.source.origin
     if run.source.command and run.source.root:
-        origin = os.path.normpath(os.path.join(run.source.root, origin))
+        origin = os.path.normpath(os.path.join(run.source.root, run.source.cwd, origin))
     if run.name is not None:
         origin = f"{run.name} ({'command' if run.source.command else origin})"
     return f"{origin} (profiled by {run.profile})" if run.profile else origin

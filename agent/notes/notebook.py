@@ -132,7 +132,8 @@ def repeat_command(run: Run) -> str:
     """Return the command that repeats a run."""
     source = run.source
     spec = RunSpec.from_run(run).model_dump(exclude_unset=True, exclude={"why", "allow_busy"})
-    implied = {"lang": "en", "seed": 0 if source.uses_kit else None, "root": "." if source.command else None}
+    is_at_top = not source.cwd and (source.command or (source.in_project and source.origin == source.script))
+    implied = {"lang": "en", "seed": 0 if source.uses_kit else None, "root": "." if is_at_top else None}
     needed = {name: value for name, value in spec.items() if (name, value) not in implied.items()}
     words = RunSpec.model_construct(**needed).command_line()
     at = 2 if source.command else 0  # After --command and its text.

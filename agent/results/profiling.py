@@ -44,7 +44,7 @@ _EXPORT = {
 }
 # The report is named for the rank. The script keeps its locale, and its status whatever becomes of the exports.
 _NSIGHT = """command -v {tool} >/dev/null || {{ echo '{tool}: command not found' >&2; exit 127; }}
-mkdir -p ../{folder} && report=$(cd .. && pwd)/{folder}/{tool}${{RANK:+-rank$RANK}}
+mkdir -p {top}/{folder} && report=$(cd {top} && pwd)/{folder}/{tool}${{RANK:+-rank$RANK}}
 kept=$PYTHONPATH && unset PYTHONPATH
 GPU_EXPERIMENT_PATH=$kept {record} bash -c {start} gpu-experiment "$@"
 status=$?
@@ -62,19 +62,19 @@ def explain_error(tool: str, output: str) -> Message | None:
     return next((message(code) for code, pattern in _ERRORS.items() if re.search(pattern, output)), None)
 
 
-def capture_words(run: Run) -> list[str]:
-    """Return the words that go between Python and the script."""
+def capture_words(run: Run, top: str) -> list[str]:
+    """Return the words that go between Python and the script. `top` leads to the run's folder on the host."""
     if run.profile not in ("torch", "values"):
         return []
-    return [f"../{OWN}/kit/gpuexp/capture.py", "--mode", run.profile, "--out", f"../{FOLDER}", "--"]
+    return [f"{top}/{OWN}/kit/gpuexp/capture.py", "--mode", run.profile, "--out", f"{top}/{FOLDER}", "--"]
 
 
-def under_nsight(run: Run, start: str) -> str:
+def under_nsight(run: Run, start: str, top: str) -> str:
     """Wrap `start`, the bash that executes the program given as its arguments, in nsys or ncu if the run asks."""
     if (tool := run.profile or "") not in _RECORD:
         return start
     start = shlex.quote(_RESTORE + start)
-    return _NSIGHT.format(tool=tool, folder=FOLDER, record=_RECORD[tool], start=start, export=_EXPORT[tool])
+    return _NSIGHT.format(top=top, tool=tool, folder=FOLDER, record=_RECORD[tool], start=start, export=_EXPORT[tool])
 
 
 @functools.lru_cache(maxsize=2)  # It is needed when the run ends, and again for its note.

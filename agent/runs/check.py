@@ -62,6 +62,8 @@ async def preflight(host: HostClient, script: Script, request: Slurm | None = No
     # A run's own set-up, like an Apptainer image, may bring other tools than those that the worker sees.
     has_own_tools = own_setup or bool(request and request.image)
     is_python = script.kind == "python"
+    if script.kind == "notebook":
+        return await host.survey(request)
     if script.kind == "cuda":
         if has_own_tools or request:
             return await host.survey(request)

@@ -1,4 +1,4 @@
-"""The command line that starts a run: for Python, a shell script, a CUDA source or a command, after any `--setup`."""
+"""The command line that starts a run: for each kind of script or a command, after any `--setup`."""
 
 import json
 import os
@@ -13,10 +13,13 @@ from agent.core.placeholders import PLACEHOLDER, names_in
 from agent.core.replies import OWN
 from agent.core.run import Run
 from agent.hosts.bootstrap import definitions_for
+from agent.hosts.program import NOTEBOOK_RUNNER
 from agent.results.profiling import capture_words, under_nsight
+from gpuexp.signature import as_typed
 
 COMMAND_FILE = "gpu-experiment-command.sh"
 COMMAND_VARIABLE = "GPU_EXPERIMENT_COMMAND"  # Holds a command with its secrets, whose file has placeholders.
+_PYTHON = 'exec "$GPU_EXPERIMENT_PYTHON" "$@"'
 _PREPARING = ("cd", "source", ".", "export", "set", "conda", "module", "mkdir")
 _CUDA_LIBRARIES = ("cublas", "cublasLt", "cufft", "curand", "cusparse", "cusolver", "cudnn", "nccl", "nvrtc")
 
@@ -34,8 +37,8 @@ export PYTHONPATH=$_kit${{PYTHONPATH:+:$PYTHONPATH}}
 _BUILD = """\
 PATH=$PATH:${{CUDA_HOME:-/usr/local/cuda}}/bin
 _arch=; case $NVCCFLAGS in *-arch*|*-gencode*) ;; *) nvcc --help 2>&1 | grep -q "'native'" && _arch=-arch=native;; esac
-nvcc -O3 $_arch -I. -o "../{own}/kit/program$RANK" {source} {libraries} $NVCCFLAGS || exit
-exec "../{own}/kit/program$RANK" "$@"
+nvcc -O3 $_arch -I. -o "{own}/kit/program$RANK" {source} {libraries} $NVCCFLAGS || exit
+exec "{own}/kit/program$RANK" "$@"
 """
 
 
@@ -84,11 +87,11 @@ def _programs(steps: list[list[str]]) -> list[Path]:
 
 def command_line(run: Run, source: bytes) -> tuple[bool, list[str]]:
     """Return whether the host's Python goes before the words, and the words."""
-    if run.source.kind == "python" and not (run.setup or run.profile in ("nsys", "ncu")):
-        return True, _python(run, source).words
     launch = _LAUNCHERS.get(run.source.kind, _shell)(run, source)
+    if launch.start == _PYTHON and not (run.setup or run.profile in ("nsys", "ncu")):
+        return True, launch.words
     setup = f"{definitions_for(run.setup)}\n{_SETUP.format(setup=shlex.quote(run.setup))}" if run.setup else ""
-    script = setup + launch.functions + under_nsight(run, launch.start)
+    script = setup + launch.functions + under_nsight(run, launch.start, _top(run))
     return False, ["bash", "-c", script, "gpu-experiment", *launch.words]
 
 
@@ -98,20 +101,34 @@ class _Launch(NamedTuple):
     functions: str = ""  # Bash that comes before it.
 
 
+def _top(run: Run) -> str:
+    """Return the way from the script's working directory to the run's folder on the host."""
+    return os.path.relpath("/", f"/source/{run.source.cwd}")
+
+
+def _script(run: Run) -> str:
+    path = os.path.relpath(f"/{run.source.script}", f"/{run.source.cwd}")
+    return f"./{path}" if path.startswith("-") else path
+
+
 def _python(run: Run, source: bytes) -> _Launch:
-    script = f"./{run.source.script}" if run.source.script.startswith("-") else run.source.script
-    return _Launch('exec "$GPU_EXPERIMENT_PYTHON" "$@"', [*capture_words(run), script, *_arguments(run)])
+    return _Launch(_PYTHON, [*capture_words(run, _top(run)), _script(run), *_arguments(run)])
+
+
+def _notebook(run: Run, source: bytes) -> _Launch:
+    settings = [f"{name}={as_typed(run.parameters[name])}" for name in run.overrides]
+    return _Launch(_PYTHON, [f"{_top(run)}/{OWN}/kit/{min(NOTEBOOK_RUNNER)}", _script(run), *settings, *run.arguments])
 
 
 def _cuda(run: Run, source: bytes) -> _Launch:
     included = [name for name in _CUDA_LIBRARIES if re.search(rb"#\s*include\s*[<\"]%b[._]" % name.encode(), source)]
     libraries = " ".join(f"-l{name}" for name in included)
-    build = _BUILD.format(source=shlex.quote(f"./{run.source.script}"), libraries=libraries, own=OWN)
+    build = _BUILD.format(source=shlex.quote(f"./{_script(run)}"), libraries=libraries, own=f"{_top(run)}/{OWN}")
     return _Launch(build, run.arguments)
 
 
 def _shell(run: Run, source: bytes) -> _Launch:
-    script, functions = f"./{run.source.script}", ""
+    script, functions = f"./{_script(run)}", ""
     words = [*(shebang(source) or ["bash"]), script, *run.arguments]
     if names_in(run.source.command):
         words = ["bash", "-c", f'eval "unset {COMMAND_VARIABLE}; ${COMMAND_VARIABLE}"', script]
@@ -121,7 +138,7 @@ def _shell(run: Run, source: bytes) -> _Launch:
     return _Launch('exec "$@"', words, functions)
 
 
-_LAUNCHERS = {"python": _python, "cuda": _cuda}  # By a script's kind. Every other kind is run by a shell.
+_LAUNCHERS = {"python": _python, "notebook": _notebook, "cuda": _cuda}  # Every other kind is run by a shell.
 
 
 def is_bash(source: bytes) -> bool:
@@ -133,4 +150,4 @@ def _arguments(run: Run) -> list[str]:
         return run.arguments
     given = json.dumps({name: run.parameters[name] for name in run.overrides})
     options = {"size": run.size, "device": run.device.kind, "seed": run.seed, "parameters": given}
-    return [f"--records=../{OWN}/records.jsonl", *(f"--{name}={value}" for name, value in options.items())]
+    return [f"--records={_top(run)}/{OWN}/records.jsonl", *(f"--{name}={value}" for name, value in options.items())]

@@ -95,7 +95,7 @@ async def sync(
 
 
 async def fetch(
-    host: HostClient, run: Run, folder: Path, pattern: str, limits: Settings | None, passwords: Sequence[str]
+    host: HostClient, run: Run, folder: Path, pattern: str | None, limits: Settings | None, passwords: Sequence[str]
 ) -> Fetched:
     """Download the files that match, also in mid-run. With no limits, take whatever this disk has room for."""
     if limits:
@@ -109,7 +109,7 @@ async def fetch(
         files.discard()
     await asyncio.to_thread(lambda: write_atomically(folder / _ASKED_FOR, json.dumps(_local_totals(folder))))
     cut_short = [file for file in run.left_on_host if file.reason == OVER_LOG_LIMIT]
-    if limits and not fetched.absent and any(is_named(pattern, file.path) for file in cut_short):
+    if limits and not fetched.absent and any(is_named(pattern or "*", file.path) for file in cut_short):
         growing = _Streams(host, run, folder, limits.max_log_mib * 2**20, lambda _: None, passwords)
         await growing.sync(_Files(folder, 0, 0, host.name), False, lambda _: None)
         cut_short = growing.left

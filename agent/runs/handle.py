@@ -117,7 +117,7 @@ class RunHandle:
                 self._show_end()
                 await self._confirm_download()
 
-    async def fetch(self, pattern: str, limited: bool) -> Fetched:
+    async def fetch(self, pattern: str | None, limited: bool) -> Fetched:
         """Download the files that match, whether or not the run has ended."""
         limits = self.context.settings if limited else None
 
@@ -170,13 +170,13 @@ class RunHandle:
                 run = self.context.store.load(run_id)
             except (OSError, UsageError):
                 return False
-            return run.fetched and not run.unfetched
+            return run.fetched and not run.awaited
 
         async def tell(host: HostClient) -> None:
             # The host was not told of runs from before the profile had hooks.
             ids = await host.unfetched(workdir)
             whole = await asyncio.to_thread(dict.fromkeys, filter(is_downloaded, ids), True)
-            await host.mark_fetched(workdir, whole | {self.run.id: not self.run.unfetched})
+            await host.mark_fetched(workdir, whole | {self.run.id: not self.run.awaited})
 
         if self.run.placement.has_hooks or self._profile.on_idle:
             with suppress(HostError):

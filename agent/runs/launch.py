@@ -5,7 +5,7 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
@@ -26,7 +26,7 @@ from agent.hosts.client import WITHHELD, HookOrder, HostClient, JobOrder, RunOrd
 from agent.runs.command import COMMAND_VARIABLE, command_line
 from agent.runs.context import Context
 from agent.runs.outcome import device_of
-from agent.runs.upload.bundle import Bundle, git_commit, keep_from_git
+from agent.runs.upload.bundle import Bundle, keep_from_git
 
 NOT_STARTED = "not started yet; `wait` starts it"
 ASK_AHEAD_BYTES = 2**20  # For a larger file, hashing it twice would cost more than the round trip that is saved.
@@ -82,16 +82,19 @@ def new_run(
         allow_busy=spec.allow_busy,
         name=None if spec.name == script.name else spec.name,
         **spec.model_dump(include={"allow_crashes", "stall_minutes", "env", "setup", "metrics", "keep", "profile"}),
+        **spec.model_dump(include={"no_send", "exclude", "install", "packages"}),
         why=masked(spec.why, known_secrets(workspace), typed=True) if spec.why else None,
         source=Source(
             script=script.entry,
             origin=script.origin,
             sha256=hashlib.sha256(script.source).hexdigest(),
-            git_commit=git_commit(script),
+            git_commit=None,
             uses_kit=script.signature is not None,
             kind=script.kind,
             command=spec.command,
             root=workspace.relative(script.root) if script.root else None,
+            in_project=script.in_project,
+            cwd=script.cwd,
         ),
         environment={"python": found.python, "os": found.os, "cpu": found.cpu},
         constraints=profile.constraints,
@@ -103,19 +106,20 @@ def new_run(
     )
 
 
-def store_run(store: RunStore, run: Run, script: Script, bundle: Bundle) -> None:
+def store_run(store: RunStore, run: Run, script: Script, bundle: Bundle, made: Mapping[str, bytes]) -> None:
     """Store the run and its files before anything is sent, so that `wait` can resume from any step."""
     folder = store.folder(run.id)
-    store.workspace.notebook.joinpath("experiments").mkdir(parents=True, exist_ok=True)  # Marks the workspace.
+    store.workspace.create_notebook()
     try:
-        for parent in {"source", *map(os.path.dirname, bundle)}:
+        for parent in {"source", *map(os.path.dirname, [*bundle, *made])}:
             (folder / parent).mkdir(parents=True, exist_ok=True)
         keep_from_git(folder, script, bundle, store.workspace)
         for name, path in bundle.items():
             copy = (shutil.copy2 if name.startswith("carried/") else shutil.copyfile)(path, folder / name)
             os.chmod(copy, path.stat().st_mode & 0o777 | 0o600)
         # What was checked and hashed is what runs, even if the file has been edited since.
-        (folder / "source" / script.entry).write_bytes(script.source)
+        for name, content in {**made, f"source/{script.entry}": script.source}.items():
+            (folder / name).write_bytes(content)
         (folder / "log.txt").touch()
         store.save(run)
     except BaseException:
@@ -156,9 +160,10 @@ class _Upload:
         return await host.put(workdir, {digest: self._paths[digest] for digest in digests})
 
 
-def small_files(bundle: Bundle) -> dict[str, int]:
+def small_files(bundle: Bundle, made: Mapping[str, bytes]) -> dict[str, int]:
     """Return the sizes, by digest, of the files to ask about during the check. They can then go with the start."""
-    return {file_digest(path): size for path in bundle.values() if (size := path.stat().st_size) <= ASK_AHEAD_BYTES}
+    sizes = {file_digest(path): size for path in bundle.values() if (size := path.stat().st_size) <= ASK_AHEAD_BYTES}
+    return sizes | {hashlib.sha256(content).hexdigest(): len(content) for content in made.values()}
 
 
 async def push(host: HostClient, workdir: str, bundle: Bundle) -> Pushed:
@@ -205,7 +210,9 @@ def _pack(context: Context, run: Run, profile: Profile, found: Survey) -> tuple[
         argv=argv,
         python=python,
         only_python=run.source.kind == "python",
-        from_root=run.source.root is not None,
+        cwd=run.source.cwd,
+        import_path=(["."] if run.source.root else []) if run.source.import_path is None else run.source.import_path,
+        environment=run.placement.environment,
         env=run.env | ({} if run.seed is None else {"GPU_EXPERIMENT_SEED": str(run.seed)}),
         secret_env=list(secrets),
         hide_env=hidden_from_a_model(workspace) if run.source.by_model else None,
@@ -214,6 +221,7 @@ def _pack(context: Context, run: Run, profile: Profile, found: Survey) -> tuple[
         edited=run.placement.edited,
         carried_links=run.placement.carried_links,
         collect=profile.collect,
+        exclude=run.exclude,
         max_bytes=context.settings.max_fetch_mib * 2**20,
         device=run.device.kind,
         cpu_will_do=profile.device == "auto",
@@ -229,7 +237,7 @@ def _pack(context: Context, run: Run, profile: Profile, found: Survey) -> tuple[
         allow_crashes=run.allow_crashes,
         hooks=hooks if run.placement.has_hooks else None,
     )
-    parts = ("source", "kit", "carried")
+    parts = ("source", "kit", "carried", "git")
     bundle = {f"{part}/{name}": path for part in parts for name, path in list_files(folder / part)}
     return _Upload(bundle), order, secrets
 

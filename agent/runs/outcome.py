@@ -6,8 +6,9 @@ from pathlib import Path
 from agent.core.errors import suggest
 from agent.core.files import ignore_in_git
 from agent.core.messages import joined, message
+from agent.core.packages import save_packages
 from agent.core.placeholders import at_hand
-from agent.core.replies import ENDED, OVER_LOG_LIMIT, UNSURE, Gpu, LeftFile, Status
+from agent.core.replies import ENDED, EXCLUDED, MAX_LISTED, OVER_LOG_LIMIT, UNSURE, Gpu, LeftFile, Status
 from agent.core.run import Device, Finding, Remark, Run, State
 from agent.core.secrets import masked
 from agent.core.settings import settings_of_run
@@ -67,6 +68,7 @@ def conclude(run: Run, status: Status, folder: Path) -> None:
     run.placement.overwritten = status.overwritten
     ignore_in_git(folder, [f"files/{name}" for name in status.secret_files or ()])
     run.environment |= status.versions
+    save_packages(folder, status.packages)
     observations = _store_results(run, folder)
     log_tail = tail(folder / "log.txt", 60)
     diverged = divergence(run, log_tail) if run.state is State.SUCCEEDED and not run.allow_crashes else None
@@ -133,7 +135,8 @@ def _store_results(run: Run, folder: Path) -> list[Observation]:
 
 def _store_records(run: Run, records: Records) -> None:
     run.gates, run.skipped = records.gates, records.skipped
-    run.conclusions, run.warnings = records.remarks["conclusion"], records.remarks["warning"]
+    run.conclusions = records.remarks["conclusion"]
+    run.warnings += records.remarks["warning"]
     name = records.environment.pop("device", None)
     run.environment |= records.environment
     if run.device.kind == "cuda" and isinstance(name, str):
@@ -197,10 +200,13 @@ def leave_on_host(run: Run, left: list[LeftFile], count: int) -> None:
     logs = [one for one in left if one.reason == OVER_LOG_LIMIT]
     for log in logs:
         _warn(run, "outcome.log_left", path=log.path, run=run.id[-8:])
-    if (others := count - len(logs)) > 0:
+    excluded = sum(one.reason == EXCLUDED for one in left)
+    if excluded and len(left) == MAX_LISTED:  # They are listed last, so the rest are excluded too.
+        excluded += count - MAX_LISTED
+    if (others := count - len(logs) - excluded) > 0:
         sentences = [message("outcome.files_left", count=others, files=counted(others, "file"))]
         if any(one.reason == _OVER_FETCH_LIMIT for one in left):
             sentences.append(message("outcome.raise_fetch_limit"))
-        if len(run.unfetched) > len(logs):
+        if len(run.awaited) > len(logs):
             sentences.append(message("outcome.fetch_files", run=run.id[-8:]))
         run.warnings.append(Remark.of(joined(sentences, " ", "")))

@@ -95,7 +95,9 @@ class ModelPolicy(Policy):
 
     def check_bundle(self, script: Script, bundle: Bundle) -> None:
         for name, path in () if script.shipped else bundle.items():
-            if name.startswith("source/") and path != NOTHING:
+            # A hidden file is among them only if git tracks it, or the user's script names it.
+            is_plain = path.is_relative_to(self.workspace.root) and path.resolve() == path
+            if name.startswith("source/") and path != NOTHING and not is_plain:
                 self.inside(path)
 
     def project(self, wanted: Path) -> Path:
@@ -119,9 +121,9 @@ class ModelPolicy(Policy):
 
         A variable can load code, as BASH_ENV does. So can a file that a model's code has left in a resumed run.
         """
-        words = spec.model_dump(include={"command", "setup", "env"}, exclude_defaults=True)
+        words = spec.model_dump(include={"command", "setup", "env", "packages"}, exclude_defaults=True)
         # A person's command may be resumed as they gave it, but not on other files or arguments.
-        as_it_was = earlier and not any(getattr(given, key) for key in (*words, "root", "data", "arguments"))
+        as_it_was = earlier and not any(getattr(given, key) for key in (*words, "root", "cwd", "data", "arguments"))
         parts = [] if as_it_was else [f"{key}: {value}" for key, value in words.items()]
         if script.by_model and script.kind != "command":
             parts.append(script.source.decode(errors="replace"))
@@ -132,7 +134,7 @@ class ModelPolicy(Policy):
         if parts and not profile.agent_code and not agrees(self.ask, question):
             how = f"`gpu-experiment run {script.name}`" if script.by_model else "`gpu-experiment run`"
             hint = f"The user can run it with {how}, or set agent_code = true there."
-            what = "Source, a command, a set-up or variables that a model wrote"
+            what = "Source, a command, a set-up, variables or packages that a model chose"
             raise _not_allowed(f"{what} may not run on host {profile.name}.", hint)
         return bool(parts)
 

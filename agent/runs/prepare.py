@@ -2,31 +2,34 @@
 
 import asyncio
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from agent.core import placeholders, sbatch
+from agent.core import catalog, placeholders, sbatch
 from agent.core.catalog import Script
 from agent.core.errors import HostError, UsageError
 from agent.core.files import locked, uninterrupted
 from agent.core.profile import Profile
-from agent.core.replies import Survey
-from agent.core.run import Data, Run
+from agent.core.replies import HostPython, Survey
+from agent.core.run import Data, Remark, Run
 from agent.core.secrets import forwarded, refuse_in_clear, refuse_passwords
 from agent.core.settings import validate
 from agent.core.slurm import Slurm
 from agent.core.spec import SLURM_FIELDS, RunSpec
 from agent.hosts.client import HostClient
 from agent.results.readers.log import refuse_bare
-from agent.runs import check, command, launch, resume
+from agent.runs import check, command, launch, project, resume
 from agent.runs.context import Context
+from agent.runs.environment.choice import Chooser, Provided, may_install
+from agent.runs.environment.requirements import read_declared
 from agent.runs.handle import RunHandle
 from agent.runs.policy import ModelPolicy
 from agent.runs.upload import datasets
-from agent.runs.upload.bundle import Bundle, gather, kit
+from agent.runs.upload.bundle import Bundle, Gathering, kit, sources_of
 from agent.runs.upload.listing import list_folder
+from agent.runs.upload.repository import version_of
 from agent.runs.upload.withheld import Withheld, paths_in, told
 
 Program = str | os.PathLike[str] | None
@@ -42,6 +45,8 @@ class Prepared:
     profile: Profile
     survey: Survey
     data: Sequence[datasets.Wanted] = ()
+    made: dict[str, bytes] = field(default_factory=dict)  # Further files, which exist only in the run's folder.
+    builds_environment: bool = False  # Set in a dry run, which builds none.
 
 
 @dataclass
@@ -53,6 +58,7 @@ class _OnHost:
     data: dict[str, Data] = field(default_factory=dict)  # The data that only the host has, by origin.
     carried_files: Bundle = field(default_factory=dict)  # What the resumed run wrote, if the host lacks it.
     carried_links: dict[str, str] = field(default_factory=dict)
+    python: HostPython | None = None  # Asked about only if an environment may be needed.
 
 
 async def prepare(
@@ -60,17 +66,21 @@ async def prepare(
     program: Program,
     host: str | None,
     given: RunSpec,
-    send_data: bool = True,
+    dry_run: bool = False,
     assumed: Survey | None = None,
+    versions: Mapping[str, str] = {},
 ) -> Prepared:
-    """Check a request here and on its host. With `assumed`, the host is not asked, and the run cannot be started."""
+    """Check a request here and on its host, and put its data and its environment there.
+
+    With `assumed`, the host is not asked, and the run cannot be started. `versions` are those of a run to repeat.
+    """
     workspace, spec = context.workspace, given
     earlier = await resume.earlier_run(context, given.resume) if given.resume is not None else None
     profile = context.profile(host or (earlier.host if earlier else None))
     if earlier:
         program, spec = resume.take_over(earlier, program, given, workspace, profile.name)
 
-    script = find_script(context, program, spec)
+    script = find_script(context, program, spec, earlier)
     check_spec(spec, script)
     request, directives = slurm_request(spec, profile, script)
     if script.is_job_script and not request:
@@ -78,9 +88,15 @@ async def prepare(
 
     data = datasets.wanted(spec.data, script, workspace)
     typed_by_user = not (context.policy.is_model or script.by_model or (earlier and earlier.by_model))
-    files = await gather_files(context, script, data, spec if typed_by_user else None)
+    spec = spec if profile.kind == "local" else project.with_relative_paths(spec, script)
+    files = await gather_files(context, script, data, spec, typed_by_user)
     if spec.profile in ("torch", "values"):
         files |= kit()
+    declared, version = await asyncio.gather(
+        asyncio.to_thread(read_declared, script, spec.packages),
+        asyncio.to_thread(version_of, script, sources_of(files), workspace),
+    )
+    import_path, made = project.import_path(script, declared), version.files | project.own_metadata(declared)
 
     has_model_code = context.policy.check_code(script, profile, spec, given, earlier)
     secrets = forwarded(profile, [] if has_model_code else profile.secret_env)
@@ -94,7 +110,9 @@ async def prepare(
     if assumed:
         found = _OnHost(assumed)
     else:
-        found = await _ask_host(context, profile, script, spec, request, files, data, earlier)
+        small = await asyncio.to_thread(launch.small_files, files, made)
+        key = declared.key if may_install(declared, spec, profile, request) else None
+        found = await _ask_host(context, profile, script, spec, request, small, data, earlier, key)
     refuse_passwords(spec.model_dump(), workspace)  # A password from a command is known only after the login.
     if not assumed:
         check.require_usable(found.survey, profile.name, spec.allow_busy, spec.gpus or 1)
@@ -103,14 +121,26 @@ async def prepare(
     run.environment |= found.facts
     run.placement.edited, run.placement.carried_links = edited, found.carried_links
     run.source.by_model, run.by_model = has_model_code, context.policy.is_model
+    run.source.git_commit, run.source.uncommitted = version.commit, version.uncommitted
+    run.source.import_path = import_path
     run.secret_env, run.resumed_from = list(secrets), earlier.id if earlier else None
     context.progress.step("check", check.summary(found.survey, profile.name))
-    for one in data if send_data else ():
+    provided = Provided()
+    if found.python:
+        chooser = Chooser(
+            context, profile, found.survey, found.python, declared, script, spec, files, import_path, dry_run
+        )
+        provided = await (chooser.repeat(versions) if versions else chooser.choose())
+    if provided.path:
+        run.placement.environment, run.environment["requirements"] = provided.path, declared.origin
+    run.warnings += [Remark.of(provided.warning)] if provided.warning else []
+    for one in () if dry_run else data:
         run.data.append(found.data.get(one.origin) or await datasets.send_data_set(context, profile, one))
-    return Prepared(run, script, files | found.carried_files, profile, found.survey, data)
+    return Prepared(run, script, files | found.carried_files, profile, found.survey, data, made, provided.to_build)
 
 
-def find_script(context: Context, program: Program, spec: RunSpec) -> Script:
+def find_script(context: Context, program: Program, spec: RunSpec, earlier: Run | None = None) -> Script:
+    """Find the script, the folder that is sent with it, and where it starts. A resumed run keeps its layout."""
     workspace, policy = context.workspace, context.policy
     root = None if spec.root is None else workspace.locate(spec.root)
     if spec.root is not None and not (root and root.is_dir()):
@@ -119,21 +149,40 @@ def find_script(context: Context, program: Program, spec: RunSpec) -> Script:
     if (program is None) == (spec.command is None):
         hint = "For example: gpu-experiment run train.py, or: gpu-experiment run --command './program --n 3'"
         raise UsageError("usage", "Give either an experiment or file, or a command with its arguments inside.", hint)
+    here = (workspace.root if policy.is_model else Path.cwd()).resolve()
     if program is None:
-        folder = root or (workspace.root if policy.is_model else Path.cwd()).resolve()
-        return replace(command.of_command(str(spec.command), folder), root=folder)
-    wanted = os.fspath(program)
-    if root and not workspace.locate(wanted) and (root / wanted).is_file():
-        wanted = str(root / wanted)
-    script = policy.find(wanted)
-    if root and not script.path.is_relative_to(root):
-        raise UsageError("usage", f"{script.path} is not inside --root {root}.", "Give a folder above the script.")
-    return replace(script, root=root)
+        script = command.of_command(str(spec.command), here)
+    else:
+        wanted = os.fspath(program)
+        if root and not workspace.locate(wanted) and (root / wanted).is_file():
+            wanted = str(root / wanted)
+        script = policy.find(wanted)
+        if root and not script.path.is_relative_to(root):
+            raise UsageError("usage", f"{script.path} is not inside --root {root}.", "Give a folder above the script.")
+    # An experiment that is run by its name stands alone, as does a model's draft.
+    is_named = program is not None and not catalog.is_path(os.fspath(program))
+    if root or is_named or script.shipped or script.by_model or (earlier and earlier.source.root is None):
+        in_project = bool(earlier and earlier.source.in_project)
+        script = replace(script, root=root or (None if program else here), in_project=in_project)
+    else:
+        script = project.place(script, here, workspace.root.resolve() if policy.is_model else None)
+    if spec.cwd is not None:
+        start = (script.folder / spec.cwd).resolve()
+        if not (start.is_dir() and start.is_relative_to(script.folder)):
+            raise UsageError("usage", f"--cwd {spec.cwd} is not a folder in {script.folder}.", "Give it from there.")
+        script = project.starting_in(script, start)
+    if script.kind == "command":
+        return replace(script, path=script.folder / script.cwd / script.path.name)
+    return script
 
 
 def check_spec(spec: RunSpec, script: Script) -> None:
     """Raise an error for an option that this script cannot take."""
     script.resolve(spec.parameters, spec.size or "full")
+    if script.kind == "notebook":
+        from agent.core.jupyter import pairs
+
+        script.resolve(dict(pairs(spec.arguments)), "full")
     refuse_bare(spec.metrics)
     if spec.profile in ("torch", "values") and script.kind != "python":
         message = f"--profile {spec.profile} needs a Python file, and {script.name} is not one."
@@ -169,20 +218,22 @@ def slurm_request(spec: RunSpec, profile: Profile, script: Script) -> tuple[Slur
 
 
 async def gather_files(
-    context: Context, script: Script, data: list[datasets.Wanted], typed_by_user: RunSpec | None = None
+    context: Context, script: Script, data: list[datasets.Wanted], spec: RunSpec, typed_by_user: bool
 ) -> Bundle:
     """Return the files to send, and list each data folder. Only a spec that the user typed can name a private file."""
-    workspace, own = context.workspace, typed_by_user
+    workspace, withheld = context.workspace, Withheld()
     apart = [place for one in data for place in (one.folder, script.folder / one.at[0]) if place]
     words = command.words_of(script.source.decode(errors="replace")) if script.kind == "command" else []
-    if own:
-        words += [*command.words_of(own.setup or ""), *own.env.values(), *own.arguments]
-    withheld: Withheld = {}
-    files = await asyncio.to_thread(gather, script, workspace, context.settings, apart, words, bool(own), withheld)
+    if typed_by_user:
+        words += [*command.words_of(spec.setup or ""), *spec.env.values(), *spec.arguments]
+        words += map(str, spec.parameters.values())
+    gathering = Gathering(script, workspace, context.settings, apart, spec.no_send, withheld)
+    files = await asyncio.to_thread(gathering.gather, words, typed_by_user)
     context.policy.check_bundle(script, files)
     for one in data:
         if one.folder:
-            named = {os.path.relpath(path, at) for path in paths_in(words if own else ()) for at in one.at}
+            paths = [os.path.join(script.cwd, path) for path in paths_in(words if typed_by_user else ())]
+            named = {os.path.relpath(path, at) for path in paths for at in one.at}
             one.listing = await asyncio.to_thread(list_folder, one.folder, workspace, named, withheld)
         await asyncio.to_thread(context.policy.check_data, one.folder or one.host_path, one.listing or {})
     if withheld:
@@ -196,16 +247,18 @@ async def _ask_host(
     script: Script,
     spec: RunSpec,
     request: Slurm | None,
-    files: Bundle,
+    small: dict[str, int],
     data: list[datasets.Wanted],
     earlier: Run | None,
+    requirements_key: str | None,
 ) -> _OnHost:
-    small = await asyncio.to_thread(launch.small_files, files)
+    async def python(client: HostClient) -> HostPython | None:
+        return await client.python(requirements_key) if requirements_key else None
 
     async def ask(client: HostClient) -> _OnHost:
         checking = check.preflight(client, script, request, own_setup=bool(spec.setup))
-        survey, _ = await asyncio.gather(checking, client.note_lacking(small))
-        found = _OnHost(survey, client.facts)
+        survey, _, described = await asyncio.gather(checking, client.note_lacking(small), python(client))
+        found = _OnHost(survey, client.facts, python=described)
         for one in data:
             if one.folder is None:
                 found.data[one.origin] = await datasets.find_on_host(client, profile, one, context.workspace.project)
@@ -238,7 +291,7 @@ async def admit(context: Context, prepared: Prepared) -> RunHandle:
         with locked(context.workspace.runs) if caps else nullcontext():
             if caps:
                 run.timeout_s = caps.time_limit(profile, run.total_gpus, run.timeout_s)
-            launch.store_run(context.store, run, prepared.script, prepared.files)
+            launch.store_run(context.store, run, prepared.script, prepared.files, prepared.made)
 
     try:
         await uninterrupted(store)

@@ -78,6 +78,8 @@ def inherit(spec: RunSpec, earlier: Run, workspace: Workspace, same_host: bool) 
     values["data"] = [_from(workspace, origin) for origin in stored.data]
     if stored.root is not None:
         values["root"] = str(workspace.root / stored.root)
+    if spec.root is not None:
+        values.pop("cwd", None)
     if earlier.gpus > 1 and "gpus" in dropped:
         values["gpus"] = earlier.gpus
     values |= spec.model_dump(exclude_unset=True, exclude_none=True)

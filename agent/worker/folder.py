@@ -25,12 +25,16 @@ _FLAT_FILES = {
     *("carried", "carried.json", "outside.json", "followed", "fetched.json"),
 }
 _ADDED_KEYS: dict[str, Any] = {"project": "", "allow_crashes": False, "edited": [], "carried_links": {}, "views": {}}
+_ADDED_KEYS |= {"cwd": "", "import_path": [], "environment": None, "exclude": []}
 _ADDED_PARTS: dict[str, Any] = {"job": {"cluster": None, "without_gres": False}, "hooks": {"keeps_disk": False}}
 EMPTY_FOLDER = ".gpu-experiment-empty"  # A pushed file of this name only asks for its folder.
 BEAT_S = 5  # How often a supervisor dates the `alive` file, which tells when a lost run died.
 MAX_LISTED = 100  # Of the outputs that stay on the host.
 UNSURE = "maybe-another-runs"  # The folder of collected files that an overlapping run may have written.
 NOT_A_FILE = "a link or special file"  # Why an output stays on the host, when nothing is lost by that.
+EXCLUDED = "matches --exclude"  # Why an output stays on the host, when the user wants that.
+PACKAGES = "packages.txt"  # What the script's Python had installed.
+READY = "ready.json"  # The last file of an environment, which describes it.
 SIGNALS = "signals"  # Where a job's batch shell notes the signals that it gets.
 STARTING = "starting"
 ENDED = ("succeeded", "failed", "cancelled", "timed_out", "lost")
@@ -84,7 +88,7 @@ class RunFolder:
         self.run_id = top.name
         self.mark = f"{top.name}/{os.environ.get('SLURM_NODEID', 0)}"  # Tells its processes on this node.
         self.workdir = str(top.parent.parent)
-        self.source = top / "source"  # The script's working directory.
+        self.source = top / "source"  # The copy of what was sent.
         self.collected = self.path / "collected"
         self.cancel_marker = self.path / "cancel"
         self._order: StoredOrder | None = None
@@ -108,6 +112,11 @@ class RunFolder:
         order = self.find_order()
         assert order, f"{self.path} has no spec.json"
         return order
+
+    @property
+    def cwd(self) -> Path:
+        """The script's working directory."""
+        return self.source / self.order["cwd"]
 
     @property
     def is_job(self) -> bool:

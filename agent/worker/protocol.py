@@ -45,6 +45,22 @@ class HookOrder(TypedDict):
     keeps_disk: bool
 
 
+class WantedFile(TypedDict):
+    digest: str
+    bytes: int | None
+    url: str | None  # From which the host may download it.
+
+
+class BuildOrder(TypedDict):
+    """How to build an environment from files that the host has, by their digests."""
+
+    name: str
+    uv: str
+    wheels: dict[str, str]  # By file name.
+    keeps_host: bool  # Whether the host's own packages stay visible beneath them.
+    imports: list[str]
+
+
 class RunOrder(TypedDict):
     """What the client asks a supervisor to do."""
 
@@ -55,7 +71,9 @@ class RunOrder(TypedDict):
     argv: list[str]
     python: bool  # Whether `argv` is given to the host's Python.
     only_python: bool  # False if a shell or another program takes part.
-    from_root: bool
+    cwd: str  # Like `script` and `import_path`, from the top of what was sent.
+    import_path: list[str]
+    environment: str | None  # The path of one that was built, in place of the host's own Python.
     env: dict[str, str]
     secret_env: list[str]  # Names only. The values never reach a file.
     hide_env: str | None  # A pattern for the host's variables that the script must not see.
@@ -65,6 +83,7 @@ class RunOrder(TypedDict):
     edited: list[str]
     carried_links: dict[str, str]
     collect: list[str]
+    exclude: list[str]
     max_bytes: int
     # Where to run it.
     device: str

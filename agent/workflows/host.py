@@ -5,18 +5,25 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from agent.core.catalog import Script
 from agent.core.errors import HostError, UsageError
 from agent.core.files import file_digest, list_files
 from agent.core.replies import Removal
 from agent.core.run import Run
+from agent.core.settings import Settings
 from agent.core.spec import RunSpec
 from agent.core.store import RunStore
+from agent.core.workspace import Workspace
 from agent.hosts.client import DataPlace, HostClient
 from agent.runs import check, launch
 from agent.runs.context import Context
 from agent.runs.download import offsets
+from agent.runs.environment.requirements import read_declared
 from agent.runs.prepare import Program, find_script, gather_files
-from agent.runs.upload import bundle, datasets
+from agent.runs.project import import_path
+from agent.runs.upload import datasets
+from agent.runs.upload.bundle import Gathering
+from agent.runs.upload.references import foreign_imports
 
 
 @dataclass
@@ -39,13 +46,14 @@ class Cleaned:
     host: str
     removed: list[str] = field(default_factory=list)
     kept: list[Kept] = field(default_factory=list)
+    environments: int = 0
     freed_bytes: int = 0
 
 
 async def check_host(context: Context, host: str | None, program: Program, spec: RunSpec) -> check.HostReport:
     profile, project, needed = context.profile(host), context.workspace.project, None
     if program is not None:
-        needed = await asyncio.to_thread(bundle.needed_packages, find_script(context, program, spec), context.workspace)
+        needed = await asyncio.to_thread(_needed_packages, find_script(context, program, spec), context.workspace)
     try:
         return await context.on_host(profile, lambda client: check.report(client, project, needed))
     except HostError as error:
@@ -57,9 +65,24 @@ async def check_host(context: Context, host: str | None, program: Program, spec:
         raise
 
 
+def _needed_packages(script: Script, workspace: Workspace) -> dict[str, str]:
+    """Return each top-level package, with the first file that imports it."""
+    if script.kind not in ("python", "notebook"):
+        raise UsageError("script", f"{script.path} is not Python, so it has no imports.", "Name the .py file it runs.")
+    if script.syntax_error:
+        raise script.refuse_syntax(script.syntax_error)
+    script.resolve({}, "full")
+    # Nothing is sent, so data beside the script is no reason to refuse.
+    files = Gathering(
+        script, workspace, Settings(max_push_mib=2**40, max_push_files=Settings().max_data_files)
+    ).gather()
+    imports = foreign_imports(script, files, import_path(script, read_declared(script, ())))
+    return {one.top: one.file for one in reversed(imports)}
+
+
 async def push_script(context: Context, program: Program, host: str | None) -> PushedScript:
     profile, script = context.profile(host), find_script(context, program, RunSpec())
-    files = await gather_files(context, script, [])
+    files = await gather_files(context, script, [], RunSpec(), False)
 
     async def push(client: HostClient) -> launch.Pushed:
         found = await check.preflight(client, script)
@@ -74,7 +97,7 @@ async def push_data(context: Context, folder: str, host: str | None, name: str |
 
 
 async def clean(context: Context, host: str | None, data: str | None) -> Cleaned:
-    """Remove the data set `data`, or else every run that is fully downloaded."""
+    """Remove the data set `data`, or else every run that is fully downloaded and every unused environment."""
     profile, project = context.profile(host), context.workspace.project
 
     async def remove_data(client: HostClient) -> Cleaned:
@@ -84,7 +107,7 @@ async def clean(context: Context, host: str | None, data: str | None) -> Cleaned
             message = f"Host {profile.name} has no data set {name!r}."
             raise UsageError("data", message, f"`gpu-experiment check {profile.name}` lists them.")
         kept = [Kept(path, "written into the data set on the host") for path in removal.rescued]
-        return Cleaned(profile.name, [name], kept, removal.bytes)
+        return Cleaned(profile.name, [name], kept, freed_bytes=removal.bytes)
 
     async def remove_runs(client: HostClient) -> Cleaned:
         workdir, cleaned = (await client.survey()).workdir, Cleaned(profile.name)
@@ -95,6 +118,8 @@ async def clean(context: Context, host: str | None, data: str | None) -> Cleaned
                 cleaned.freed_bytes += removal.bytes
             else:
                 cleaned.kept.append(Kept(run_id, str(removal.problem)))
+        freed = await client.remove_environments(workdir)
+        cleaned.environments, cleaned.freed_bytes = freed.count, cleaned.freed_bytes + freed.bytes
         return cleaned
 
     return await context.on_host(profile, remove_runs if data is None else remove_data)

@@ -120,12 +120,12 @@ class Planner:
         try:
             if self._no_answer:
                 raise self._no_answer
-            prepared = await prepare(context, program, host, spec, send_data=False)
+            prepared = await prepare(context, program, host, spec, dry_run=True)
         except HostError as error:
             problem, self._no_answer = error.as_json()["error"], None if error.kind in _ANSWERED else error
             name = host or (context.store.find(spec.resume).host if spec.resume else None)
             assumed = await _assume(context, context.profile(name), spec, error)
-            prepared = await prepare(context.silent(), program, host, spec, send_data=False, assumed=assumed)
+            prepared = await prepare(context.silent(), program, host, spec, dry_run=True, assumed=assumed)
         recent = await asyncio.to_thread(lambda: self._recent)
         return _describe(prepared, [run for run in recent if _same_place(run, prepared.run)]) | {"problem": problem}
 
@@ -161,6 +161,8 @@ def _describe(prepared: Prepared, earlier: list[Run]) -> dict[str, Any]:
         "bytes": sum(sizes.values()),
         "bundle": [{"path": name.removesuffix(EMPTY_FOLDER), "bytes": count} for name, count in sorted(sizes.items())],
         "data": list(map(_data, prepared.data)),
+        "cwd": run.source.cwd,
+        "environment": "to build" if prepared.builds_environment else "built" if run.placement.environment else "host",
         "command": argv,
         "python": python,
         "program": run.source.command or shlex.join([run.source.script, *run.arguments]),

@@ -159,7 +159,7 @@ async def fetch_files(context: Context, run_id: str, pattern: str | None) -> dic
 
     # The host of a run that is fully downloaded may well be off, so it is asked only if need be.
     if not run.fetched or run.unfetched or (pattern and not matching()):
-        fetched = await handle.fetch(pattern or "*", limited=context.policy.is_model or pattern is None)
+        fetched = await handle.fetch(pattern, limited=context.policy.is_model or pattern is None)
         changing, left, on_host = fetched.changing, fetched.left, fetched.examples
         if fetched.absent and run.unfetched:
             raise UsageError("not_found", f"Host {run.host} no longer has run {run.id}.", "Run it again.")

@@ -15,7 +15,7 @@ from agent.core.settings import Settings
 from agent.core.workspace import Workspace
 from agent.runs.policy import ModelPolicy
 from agent.runs.upload import credentials
-from agent.runs.upload.bundle import NOTHING, gather
+from agent.runs.upload.bundle import NOTHING, Gathering
 from agent.runs.upload.listing import list_folder
 from agent.runs.upload.withheld import told
 
@@ -41,10 +41,10 @@ def touch(user, names):
         user.write(name, "text")
 
 
-def sent(user, script="job.py", root=None, **options):
+def sent(user, script="job.py", root=None, named=(), by_user=False, **options):
     workspace = Workspace(user.root)
     found = replace(catalog.find(workspace, str(user.write(script, "print(1)"))), root=root)
-    files = gather(found, workspace, Settings(), **options)
+    files = Gathering(found, workspace, Settings(), **options).gather(named, by_user)
     names = {name[7:] for name, path in files.items() if name.startswith("source/") and path != NOTHING}
     return names - {found.entry}
 

@@ -81,7 +81,8 @@ class Sshd:
             os.chown(self.home / part, UID, UID)
         return path
 
-    def start(self, shell="/bin/bash", one_time_code=False, prepare="", **settings):
+    def start(self, shell="/bin/bash", one_time_code=False, prepare="", offline=False, **settings):
+        """An `offline` server has a network of its own, with nothing in it. Its port is relayed through a file."""
         state = self.state
         hashed = subprocess.check_output(["openssl", "passwd", "-6", "-stdin"], input=PASSWORD, text=True).strip()
         (state / "etc/passwd").write_text(
@@ -107,7 +108,14 @@ class Sshd:
         (state / "config").write_text("".join(f"{key} {value}\n" for key, value in settings.items()))
         # An overlay, because a bind mount on /etc/passwd is undone when any useradd replaces that file.
         script = f"mount -t overlay -o lowerdir={state}/etc:/etc none /etc\n{bind_script(self._mounts)}"
-        script += f"{prepare}\nmkdir -p /run/sshd\nexec tini -- /usr/sbin/sshd -D -e -f {state}/config"
+        sshd = f"exec tini -- /usr/sbin/sshd -D -e -f {state}/config"
+        if offline:
+            need(shutil.which("socat") and shutil.which("ip"), "socat and iproute2")
+            inside = f"ip link set lo up\nsocat UNIX-LISTEN:{state}/relay,fork TCP:127.0.0.1:{self.port} &\n"
+            inside += f"until [ -S {state}/relay ]; do sleep 0.01; done\n{sshd}"
+            sshd = f"socat TCP-LISTEN:{self.port},bind=127.0.0.1,reuseaddr,fork UNIX-CONNECT:{state}/relay &\n"
+            sshd += f"exec unshare --net sh -ec {shlex.quote(inside)}"
+        script += f"{prepare}\nmkdir -p /run/sshd\n{sshd}"
         with (state / "log").open("w") as log:
             command = ["unshare", "--pid", "--fork", "--mount-proc", "--kill-child", "sh", "-ec", script]
             self.process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)

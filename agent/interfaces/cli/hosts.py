@@ -107,10 +107,12 @@ def _gpu_row(gpu: dict[str, Any]) -> list[object]:
 @click.argument("name", metavar="[HOST]", required=False)
 @click.option("--data", metavar="NAME", help="Remove this data set instead.")
 async def clean_command(session: Session, name: str | None, data: str | None) -> None:
-    """Free disk space on a host, by removing its copies of the runs that are fully downloaded."""
+    """Free disk space on a host, by removing fully downloaded runs and the environments that no run is using."""
     done = await session.service.clean(name, data=data)
     lines = [f"Kept {run['id']}: {run['reason']}" for run in done["kept"]]
     what = data or counted(len(done["removed"]), "run")
+    if done["environments"]:
+        what += f" and {counted(done['environments'], 'environment')}"
     lines.append(f"Removed {what} from host {done['host']}, which freed {quantity(done['freed_bytes'], 'bytes')}.")
     session.show(done, lambda: say("\n".join(lines)))
 
@@ -162,6 +164,7 @@ def _refuse_more(context: click.Context, argument: click.Parameter, words: tuple
 @click.argument("name")
 @click.argument("line", metavar="'ssh -p PORT USER@ADDRESS'")
 @click.argument("rest", nargs=-1, metavar="", callback=_refuse_more, expose_value=False)
+@click.option("--global", "for_all", is_flag=True, help="Make the host known in every project.")
 @click.option("--like", metavar="EXAMPLE", help="Start from an example profile, such as a16.")
 @click.option("--conda", metavar="ENV", help="Run in this conda environment.")
 @click.option("--device", type=click.Choice(["cuda", "mps", "cpu", "auto"]), help="What to run on. Default: cuda.")
@@ -169,13 +172,20 @@ def _refuse_more(context: click.Context, argument: click.Parameter, words: tuple
 @click.option("--password-env", metavar="VAR", help="The environment variable that holds the password.")
 @click.option("--install-key/--no-install-key", default=None, help="Install an SSH key on the host. Default: ask.")
 async def add_command(
-    session: Session, name: str, line: str, like: str | None, conda: str | None, install_key: bool | None, **keys: Any
+    session: Session,
+    name: str,
+    line: str,
+    like: str | None,
+    conda: str | None,
+    install_key: bool | None,
+    for_all: bool,
+    **keys: Any,
 ) -> None:
     """Add a host from the ssh command that logs in to it, or update a host whose address has changed."""
     from agent.hosts.add import HostSetup  # asyncssh is slow to load.
 
     settings = {key: value for key, value in keys.items() if value is not None}
-    added = await HostSetup(session.workspace, name, asker()).add(line, settings, like, conda, install_key)
+    added = await HostSetup(session.workspace, name, asker(), for_all).add(line, settings, like, conda, install_key)
     for warning in added["warnings"]:
         session.progress.notice(warning)
     session.show(added, lambda: _show_added(name, added))
@@ -198,7 +208,8 @@ def list_command(session: Session) -> None:
     hosts, rows = describe_hosts(session.workspace), []
     for host in hosts:
         where = host.get("error") or host["endpoint"]
-        rows.append([host["name"], host.get("device"), where, "(default)" if host["default"] else ""])
+        marks = " ".join(f"({mark})" for mark in ("default", "global") if host[mark])
+        rows.append([host["name"], host.get("device"), where, marks])
     session.show(hosts, lambda: table(("name", "device", "where", ""), rows))
 
 

@@ -105,6 +105,8 @@ def _plan_lines(plan: dict[str, Any]) -> Iterator[tuple[str, str]]:
         yield "Slurm", " ".join(f"{key}={as_typed(value)}" for key, value in plan["slurm"].items() if value)
     settings = "".join(f", {name}={as_typed(value)}" for name, value in plan["parameters"].items())
     yield "Run", f"{plan['experiment']} at {plan['size']} size{settings}" if plan["size"] else plan["program"]
+    if plan["environment"] != "host":
+        yield "Python", f"an environment for the project's requirements ({plan['environment']})"
     yield "Send", _files_to_send(plan)
     for data in plan["data"]:
         size = _size(data) if data["files"] else "already on the host, so nothing is sent"

@@ -235,12 +235,12 @@ def _parse(text: str, script: Script, workspace: Workspace) -> Wanted:
     if folder and not folder.is_dir():
         raise UsageError("data", f"{source} is not a folder.", "Give --data the folder that holds it.")
     path = folder or Path(source)
-    inside = path.relative_to(script.folder) if path.is_relative_to(script.folder) else Path(path.name)
+    inside = os.path.relpath(path, script.folder / script.cwd) if path.is_relative_to(script.folder) else path.name
     if folder is None and (qualified := OF_A_PROJECT.fullmatch(source)):
-        inside = Path(qualified["name"])
-    at = PurePosixPath(place or inside)
+        inside = qualified["name"]
+    at = PurePosixPath(os.path.normpath(os.path.join(script.cwd, place or inside)))
     if at.is_absolute() or not at.parts or ".." in at.parts or PurePosixPath(script.entry).is_relative_to(at):
-        hint = "Name a folder of data, and a place for it below the script's folder: --data DIR:PATH"
+        hint = "Name a folder of data, and a place for it inside the project: --data DIR:PATH"
         raise UsageError("data", f"The data cannot be linked at {str(at)!r}.", hint)
     # A script reaches a folder beside its own as ../NAME.
     is_beside = not place and path.parent == script.folder.parent and path.name not in (OWN, "source")

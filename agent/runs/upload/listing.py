@@ -14,9 +14,9 @@ from agent.core.errors import UsageError
 from agent.core.files import write_atomically
 from agent.core.profile import credential_files
 from agent.core.settings import load_settings
-from agent.core.workspace import SETTINGS_FILE, Workspace
+from agent.core.workspace import SETTINGS_FILE, Workspace, cache_folder
 from agent.runs.upload import credentials
-from agent.runs.upload.withheld import NEVER_WITH_DATA, WORKSPACE_OWN, Excludes, Reason, Withheld, told, top_of
+from agent.runs.upload.withheld import NEVER_WITH_DATA, Excludes, Reason, Withheld, told, top_of
 
 MAX_DEPTH = 64
 # git is told to ignore data because it is large. These are data whichever rule ignores them.
@@ -69,7 +69,13 @@ def _walk(folder: Path, workspace: Workspace, named: Collection[str]) -> tuple[L
     listing: Listing = {}
     held: Withheld = {}
     limit = load_settings(workspace).max_data_files
-    private = [*credential_files(workspace), *(workspace.root / name for name in WORKSPACE_OWN)]
+    private = [
+        *credential_files(workspace),
+        workspace.hosts,
+        workspace.notebook,
+        workspace.memory,
+        workspace.settings_file,
+    ]
     hidden = {(status.st_dev, status.st_ino) for status in map(os.stat, filter(os.path.exists, private))}
     # Each folder with those above it, which a link must not lead back to.
     pending = [(str(folder), "", [(folder.stat().st_dev, folder.stat().st_ino)])]
@@ -106,7 +112,7 @@ def _is_named_like_a_credential(folder: str, entry: os.DirEntry[str]) -> bool:
 def _holding_credentials(folder: Path, listing: Listing) -> list[str]:
     """Name the files with a credential in them. A cache of the others' stamps saves reading those again."""
     key = hashlib.sha256(os.fsencode(folder) + credentials.CONTENT_RULES).hexdigest()[:32]
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "gpu-experiment/checked", key)
+    cache = cache_folder() / "checked" / key
     known = set[int]()
     with suppress(OSError, ValueError):
         known = set(array("q", cache.read_bytes()))

@@ -15,14 +15,12 @@ from itertools import pairwise
 from pathlib import Path
 
 from agent.core.text import printable
-from agent.core.workspace import SETTINGS_FILE, Workspace
+from agent.core.workspace import Workspace
 
-# Never sent with a script, and neither is any name that starts with a dot.
+# Not sent with a script unless git tracks them, and neither is any name that starts with a dot.
 NEVER_WITH_A_SCRIPT = {"__pycache__", "node_modules"}
 # Never sent with data. Other hidden files are data: a Zarr store is nothing without them.
 NEVER_WITH_DATA = {".git", ".DS_Store", ".gpu-experiment"}
-# Never sent with either, from the root of a workspace.
-WORKSPACE_OWN = ("hosts", "notebook", "MEMORY.md", SETTINGS_FILE)
 
 _SHOWN = 4
 _OUTPUT = re.compile(r"[&\d]?>>?|tee|-o|[-+]*(\w+[-_.])*(out|output|outfile|save|log)([-_.](file|path|to))?")
@@ -95,9 +93,13 @@ class Excludes:
 
     def rule(self, path: Path, is_folder: bool = False) -> str | None:
         """Return the line that excludes `path`, if any."""
-        if path == self._top or not path.is_relative_to(self._top) or str(path) in self._inside(path.parent).tracked:
+        if self._top not in path.parents or self.tracks(path):
             return None
         return None if self._opened and self._opened.is_relative_to(path) else self._matching(path, is_folder)
+
+    def tracks(self, path: Path) -> bool:
+        """Whether git tracks the file, or anything in the folder."""
+        return self._top in path.parents and str(path) in self._inside(path.parent).tracked
 
     def covers(self, folder: Path) -> bool:
         """Whether a folder below the top is excluded whole, as by `scratch/` or `scratch/*`."""
@@ -139,15 +141,19 @@ def repository(folder: Path) -> Path | None:
     return next((parent for parent in (folder, *folder.parents) if os.path.exists(parent / ".git")), None)
 
 
-def git(top: Path, *words: str) -> str:
-    """Return git's output, or nothing if git is absent or fails."""
+def git_bytes(top: Path, *words: str, given: str = "") -> bytes:
+    """Return git's output, or nothing if git is absent or fails. `given` are lines for its input."""
     # A hook's variables would point it at another repository.
     env = {name: value for name, value in os.environ.items() if name not in ("GIT_DIR", "GIT_INDEX_FILE")}
     with suppress(OSError, subprocess.SubprocessError):
-        command = ["git", "-C", str(top), "-c", "core.fsmonitor=false", *words]
-        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=True, timeout=30, env=env)
-        return os.fsdecode(done.stdout).removesuffix("\n")
-    return ""
+        command = ["git", "-C", str(top), "-c", "core.fsmonitor=false", "--no-optional-locks", *words]
+        lines = f"{given}\n".encode()
+        return subprocess.run(command, input=lines, capture_output=True, check=True, timeout=30, env=env).stdout
+    return b""
+
+
+def git(top: Path, *words: str) -> str:
+    return os.fsdecode(git_bytes(top, *words)).removesuffix("\n")
 
 
 def _ask_git(top: Path) -> _Folder:

@@ -14,7 +14,17 @@ from typing import Any
 
 from agent.worker.files import outputs
 from agent.worker.files.listing import Stamps, is_named, stamp
-from agent.worker.folder import BEAT_S, ENDED, MAX_LISTED, NOT_A_FILE, STARTING, RunFolder, read_end, status_of
+from agent.worker.folder import (
+    BEAT_S,
+    ENDED,
+    EXCLUDED,
+    MAX_LISTED,
+    NOT_A_FILE,
+    STARTING,
+    RunFolder,
+    read_end,
+    status_of,
+)
 from agent.worker.locks import Pulse
 from agent.worker.protocol import CHUNK_BYTES, Call
 
@@ -64,7 +74,7 @@ def _send_files(folder: RunFolder, status: dict[str, Any], sender: _Sender, have
         status["left_on_host"] = outputs.copy_changed(folder, died_ns + 2e9 * BEAT_S)
     files = outputs.readable(outputs.written(folder))
     deleted = _deleted(folder, have.keys() - files.keys() - outputs.uncollected(folder, status).keys())
-    left = status.get("left_on_host", []) + sender.files(files)
+    left = status.get("left_on_host", []) + sender.files(files, _excluded(folder))
     return status | {
         "left_on_host": _listed(left),
         "left_count": len(left),
@@ -81,17 +91,17 @@ def end_of_log(call: Call, workdir: str, run_id: str, most_bytes: int) -> None:
 
 
 def fetch(
-    call: Call, workdir: str, run_id: str, pattern: str, have: Stamps, max_bytes: int, max_files: int
+    call: Call, workdir: str, run_id: str, pattern: str | None, have: Stamps, max_bytes: int, max_files: int
 ) -> dict[str, Any]:
-    """Send the files that match, whether or not the run has ended."""
+    """Send the files that match, or else all but those that the run excludes, whether or not it has ended."""
     folder = RunFolder.of(workdir, run_id)
     status = status_of(folder)
     files = outputs.readable({**outputs.uncollected(folder, status), **outputs.written(folder)})
-    wanted = {name: path for name, path in files.items() if is_named(pattern, name) or pattern == str(path)}
+    wanted = {name: path for name, path in files.items() if is_named(pattern or "*", name) or pattern == str(path)}
     sender = _Sender(call, folder, have, max_bytes, max_files)
-    left = _listed(sender.files(wanted))
+    left = _listed(sender.files(wanted, [] if pattern else _excluded(folder)))
     # With no room for any, it only lists those that the client still lacks.
-    remaining = _Sender(call, folder, have, 0, 0).files(files)
+    remaining = _Sender(call, folder, have, 0, 0).files(files, _excluded(folder))
     return {
         "absent": status["state"] == "absent",
         "examples": [] if wanted else list(files)[:20],
@@ -100,6 +110,12 @@ def fetch(
         "remaining": _listed(remaining),
         "remaining_count": len(remaining),
     }
+
+
+def _excluded(folder: RunFolder) -> list[str]:
+    """A pattern may also start in the script's working directory."""
+    order = folder.find_order()
+    return [os.path.join(top, glob) for glob in order["exclude"] for top in ("", order["cwd"])] if order else []
 
 
 def _deleted(folder: RunFolder, only_on_client: set[str]) -> list[str]:
@@ -113,7 +129,7 @@ def _deleted(folder: RunFolder, only_on_client: set[str]) -> list[str]:
 
 def _listed(left: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """Shorten the list. Links go last, or they could crowd out the files that would be lost with the host."""
-    return sorted(left, key=lambda file: file["reason"] == NOT_A_FILE)[:MAX_LISTED]
+    return sorted(left, key=lambda file: (file["reason"] == NOT_A_FILE, file["reason"] == EXCLUDED))[:MAX_LISTED]
 
 
 def _pattern(name: str) -> str:
@@ -152,7 +168,7 @@ class _Sender:
                     offset += len(chunk)
         return offset
 
-    def files(self, paths: dict[str, Path]) -> list[dict[str, Any]]:
+    def files(self, paths: dict[str, Path], excluded: list[str]) -> list[dict[str, Any]]:
         """Send the files that fit in the limits, and return the others."""
         files, left = [], []
         for name, path in paths.items():
@@ -164,6 +180,8 @@ class _Sender:
             is_fetched = self._have.get(name) == [status.st_mtime_ns // 1000, status.st_size]
             if not stat.S_ISREG(status.st_mode):
                 reason = NOT_A_FILE
+            elif not is_fetched and any(is_named(pattern, name) for pattern in excluded):
+                reason = EXCLUDED
             elif not is_fetched and (status.st_size > self._bytes_left or self._files_left <= 0):
                 reason = "over the fetch limit"
             elif not os.access(path, os.R_OK):

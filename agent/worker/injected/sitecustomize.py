@@ -1,4 +1,4 @@
-"""Put on a script's path under this name, so that Python loads it. At exit it notes whether a GPU was used.
+"""Put on a script's path under this name, so that Python loads it. It notes the packages, and whether a GPU was used.
 
 Sampling from outside would miss a short script, and the script itself must stay unchanged.
 """
@@ -114,6 +114,21 @@ def _report_worker(path: str) -> None:
             _write(path, used_gpu=None)
 
 
+def _record_packages(own: str) -> None:
+    """Write them in the run's `own` folder. Of several Pythons, the last one that runs the user's code counts."""
+    path, top = f"{own}/packages.txt", os.path.realpath(os.path.dirname(own)) + "/"
+    with contextlib.suppress(OSError):
+        is_users = sys.argv[0] == "-m" or (
+            sys.argv[0].endswith(".py") and os.path.realpath(sys.argv[0]).startswith(top)
+        )
+        if is_users or not os.path.exists(path):
+            outside = [entry for entry in sys.path if entry and not os.path.realpath(entry).startswith(top)]
+            found = __import__("_gpu_experiment_packages").installed(outside)
+            with open(f"{path}.{os.getpid()}", "w", encoding="utf-8") as file:
+                file.writelines(f"{name}=={version}\n" for name, (version, _) in found.items())
+            os.replace(file.name, path)
+
+
 def _load_the_hidden_one() -> None:
     """The environment may have a sitecustomize of its own."""
     here = os.path.dirname(__file__)
@@ -128,6 +143,7 @@ def _load_the_hidden_one() -> None:
 
 if __name__ == "sitecustomize" and "GPU_EXPERIMENT_USAGE" in os.environ:
     if _path := os.environ["GPU_EXPERIMENT_USAGE"]:
+        _record_packages(os.path.dirname(_path))
         atexit.register(_report, _path)
         os.register_at_fork(after_in_child=partial(_report_worker, _path))
     if _folder := os.environ.get("GPU_EXPERIMENT_WITNESS"):

@@ -12,12 +12,13 @@ import sys
 import time
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from agent.worker.devices import gpus
 from agent.worker.devices.telemetry import Telemetry, Watch, reported_use
 from agent.worker.files import views
-from agent.worker.folder import BEAT_S, MAX_LISTED, RunFolder, telemetry_name
+from agent.worker.folder import BEAT_S, MAX_LISTED, PACKAGES, READY, RunFolder, read_json, telemetry_name
 from agent.worker.proc import cpu_name
 from agent.worker.protocol import WorkerError
 from agent.worker.run import crashes, processes
@@ -37,7 +38,7 @@ class Execution:
     def __init__(self, state: NodeState, allocation: Allocation, alive: int | None) -> None:
         self.state, self.allocation, self.alive = state, allocation, alive
         self.folder, self.order, self.outcome = state.folder, state.order, state.outcome
-        argv = [sys.executable, *state.argv] if self.order["python"] else state.argv
+        argv = [_python(self.folder), *state.argv] if self.order["python"] else state.argv
         self.ranks = Ranks(self.folder, argv, [*allocation.locks, *filter(None, [alive])], state.hidden)
         name = f"{state.nodes.attempt}-{state.nodes.index}"
         self.witnesses = crashes.Witnesses(self.folder, name, self.order["script"])
@@ -181,8 +182,22 @@ class Execution:
             code=self.ranks.children[0].poll() if self.ranks.children else None,
             disk_full=self.ranks.disk_full or (disk.total > 0 and disk.free < FULL_BYTES),
             disturbed=self._disturbance(),
+            packages=_packages(self.folder),
             **reported_use(self.folder.path / "usage.jsonl", self.watch.users, only_python=self.order["only_python"]),
         )
+
+
+def _python(folder: RunFolder) -> str:
+    built = folder.order["environment"]
+    if built and not read_json(Path(built, READY)):
+        raise WorkerError("environment", "Its environment was removed before it started.", "Run it again.")
+    return f"{built}/bin/python" if built else sys.executable
+
+
+def _packages(folder: RunFolder) -> dict[str, str]:
+    with contextlib.suppress(OSError, ValueError):
+        return dict(line.split("==", 1) for line in (folder.path / PACKAGES).read_text("utf-8").splitlines())
+    return {}
 
 
 def _environment(state: NodeState, allocation: Allocation, rank: dict[str, str]) -> dict[str, str]:
@@ -198,19 +213,23 @@ def _environment(state: NodeState, allocation: Allocation, rank: dict[str, str])
     if not allocation.by_slurm:  # Even a run on the CPU needs this: it holds no GPU's lock, so it must see none.
         env |= gpus.selection(allocation.gpus)
     if folder.is_job:
-        env["SLURM_SUBMIT_DIR"] = str(folder.source)
-    path = [folder.path / "kit", folder.source if order["from_root"] else None, env.get("PYTHONPATH")]
+        env["SLURM_SUBMIT_DIR"] = str(folder.cwd)
+    path = [folder.path / "kit", *(folder.source / name for name in order["import_path"])]
+    if built := order["environment"]:
+        env |= {"VIRTUAL_ENV": built, "PATH": f"{built}/bin{os.pathsep}{env['PATH']}"}
+        # The host's own programs, such as torchrun, start the host's Python, which must see these packages too.
+        path.append(read_json(Path(built, READY))["site"])
     return {
         "PYTHONIOENCODING": "utf-8",
         "PYTHONUNBUFFERED": "1",
         **env,
-        "PYTHONPATH": os.pathsep.join(map(str, filter(None, path))),
-        "PWD": str(folder.source),
+        "PYTHONPATH": os.pathsep.join(map(str, filter(None, [*path, env.get("PYTHONPATH")]))),
+        "PWD": str(folder.cwd),
         "GPU_EXPERIMENT_USAGE": "" if state.nodes.index else str(folder.path / "usage.jsonl"),
         "GPU_EXPERIMENT_RUN": folder.run_id,
         "GPU_EXPERIMENT_RESUMED": order["resume"] or "",
         "GPU_EXPERIMENT_DATA": str(folder.top / views.DATA),
-        "GPU_EXPERIMENT_PYTHON": sys.executable,
+        "GPU_EXPERIMENT_PYTHON": _python(folder),
         processes.MARK_VARIABLE: folder.mark,
         **rank,
         **_view_variables(folder),

@@ -80,6 +80,10 @@ def _lay_out(folder: RunFolder, files: dict[str, Any], spec: StoredOrder, progra
             if os.path.realpath(path) == str(path):  # Linked data and a resumed run's files come first.
                 with contextlib.suppress(FileExistsError, NotADirectoryError):
                     path.mkdir(parents=True)
+        if "git/head.json" in files:
+            from agent.worker.files import repository
+
+            repository.lay_out(draft)
         draft.write("pushed.json", {name: stamp(path) for name, path in walk(draft.source)})
         draft.write("outside.json", {name: stamp(path) for name, path in outputs.outside(draft).items()})
         draft.write("spec.json", spec)

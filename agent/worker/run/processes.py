@@ -129,16 +129,15 @@ def oom_kills() -> int:
 def path_with_python(spare: Path | None = None) -> str:
     """Return a PATH on which a command's `python` is the profile's, even if that was given by its full name.
 
-    Debian has only `python3`, so there a link is made in `spare`.
+    `spare` holds stand-ins for programs that the host lacks. Debian has only `python3`, so there it gets a link.
     """
     folders, own = os.environ.get("PATH", os.defpath).split(os.pathsep), os.path.dirname(sys.executable)
     path = os.pathsep.join(folders if own in folders else [own, *folders])
-    if spare is None or shutil.which("python", path=path):
-        return path
-    with contextlib.suppress(OSError):  # Another node may have come first.
-        spare.mkdir(exist_ok=True)
-        (spare / "python").symlink_to(sys.executable)
-    return f"{path}{os.pathsep}{spare}"
+    if spare and not shutil.which("python", path=path):
+        with contextlib.suppress(OSError):  # Another node may have come first.
+            spare.mkdir(exist_ok=True)
+            (spare / "python").symlink_to(sys.executable)
+    return f"{path}{os.pathsep}{spare}" if spare and spare.exists() else path
 
 
 def log_path(folder: RunFolder, rank: int) -> Path:
@@ -169,7 +168,7 @@ class Ranks:
         # locks, so they last as long as it does even if the supervisor is killed.
         child = subprocess.Popen(
             self._argv,
-            cwd=self._folder.source,
+            cwd=self._folder.cwd,
             env=environment,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,

@@ -10,6 +10,7 @@ import os
 import re
 from collections.abc import Mapping
 from contextlib import suppress
+from fnmatch import fnmatch
 from pathlib import Path
 
 from agent.core.catalog import SETTINGS_SUFFIXES, SUFFIXES, Script
@@ -27,6 +28,7 @@ from agent.runs.upload.bundle import NOTHING, Bundle
 from agent.runs.upload.datasets import digest_of
 
 MAX_TEXT_BYTES = 2**20
+_NOT_IN_AN_ID = ("data", "metrics", "profile", "packages", "install", "no_send")
 _LOGS = (".log", ".out", ".err")
 _DOCUMENTS = (".txt", ".json", ".md", ".rst", ".ipynb", ".html", ".pdf", ".png")  # `sweep --json > out.json`, too.
 _NAMING = re.compile(r"""import[ \t]*\([^)]*|^[ \t]*(?:from|import)[ \t].*|"[^"\n]*"|'[^'\n]*'""", re.MULTILINE)
@@ -50,14 +52,14 @@ class Inputs:
             return [run.source.script]
         if script.path not in self._listed:
             data = datasets.wanted(spec.data, script, self._context.workspace)
-            typed_by_user = None if self._context.policy.is_model or script.by_model else spec
-            self._listed[script.path] = await gather_files(self._context, script, data, typed_by_user), data
+            typed_by_user = not (self._context.policy.is_model or script.by_model)
+            self._listed[script.path] = await gather_files(self._context, script, data, spec, typed_by_user), data
         bundle, data = self._listed[script.path]
         names = await asyncio.to_thread(edited_files, run, script, bundle, self._context.store)
         # The other options are part of a study's id, or are stored in another form than they were typed in.
         today = spec.model_copy(update={"data": [one.origin for one in data]})
         differing = RunSpec.from_run(run).diff(today)
-        names += [RunSpec.options()[name].flag for name in ("data", "metrics", "profile") if name in differing]
+        names += [RunSpec.options()[name].flag for name in _NOT_IN_AN_ID if name in differing]
         if "data" not in differing:
             names += [had.name for had, one in zip(run.data, data, strict=True) if await self._differs(had, one, run)]
         return names
@@ -138,6 +140,7 @@ def _inputs(run: Run, files: Mapping[str, Path]) -> tuple[set[str], set[str]]:
     )
     inputs = set[str]()
     found = {run.source.script} | {name for name in files if Path(name).suffix not in (*SUFFIXES, *_LOGS, *_DOCUMENTS)}
+    found |= {name for name in files if fnmatch(Path(name).name, "requirements*.txt")}
     while found:
         inputs |= found
         for path in (files[name] for name in found if name in files):

@@ -14,7 +14,7 @@ from agent.workflows import publish
 from agent.workflows.studies.placement import Placement
 from agent.workflows.studies.study import Study, Trial
 
-FATAL_ERROR_KINDS = ("usage", "data", "secret")  # These would fail every trial, so the study stops at the first.
+FATAL_ERROR_KINDS = ("usage", "data", "secret", "environment")  # These would fail every trial, so the study stops.
 LOOK_AGAIN_S = 5  # How often to look for GPUs that someone else has released.
 
 
@@ -131,7 +131,7 @@ class _Runner:
         for host in self._placement.usable(self._waiting):
             largest = max(self._waiting, key=lambda trial: trial.spec.gpus or 0)
             try:
-                prepared = await prepare(self._context, largest.program, host, largest.spec, send_data=False)
+                prepared = await prepare(self._context, largest.program, host, largest.spec, dry_run=True)
             except HostError as error:
                 self._placement.give_up(host, error)
             else:

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import os
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -11,6 +12,7 @@ from typing import Any
 from agent.core.errors import UsageError, suggest
 from agent.core.files import list_files, locked
 from agent.core.messages import message
+from agent.core.packages import read_packages
 from agent.core.run import VERIFY_PREFIX, Agreed, Agreement, Remark, Run, State, Verification
 from agent.core.settings import Strict, validate
 from agent.core.spec import RunSpec
@@ -19,7 +21,7 @@ from agent.notes.changes import TOLERANCE, agreement, explanations, judge
 from agent.results.findings import matches_any
 from agent.runs import resume
 from agent.runs.context import Context
-from agent.runs.prepare import Prepared
+from agent.runs.prepare import Prepared, prepare
 from agent.workflows.publish import on_run_revised, resolve_original_run
 from agent.workflows.studies.runner import run_study
 from agent.workflows.studies.study import Study, Trial
@@ -105,12 +107,15 @@ class _VerifyStudy(Study):
         given = RunSpec(allow_busy=self._request.allow_busy, timeout_s=run.timeout_s, resume=run.resumed_from)
         spec = resume.inherit(given, run, self.context.workspace, self._host == run.host)
         # The script is not where it was, so each data folder is told its place.
-        data = [_placed(origin, one.at[0]) for origin, one in zip(spec.data, run.data, strict=True)]
+        data = [
+            _placed(origin, os.path.relpath(one.at[0], run.source.cwd or "."))
+            for origin, one in zip(spec.data, run.data, strict=True)
+        ]
         nodes = spec.nodes or (run.nodes if run.nodes > 1 and not run.directives else None)
         return spec.model_copy(update={"root": str(self._folder / "source"), "data": data, "nodes": nodes})
 
     async def prepare(self, context: Context, trial: Trial, host: str) -> Prepared:
-        prepared = await super().prepare(context, trial, host)
+        prepared = await prepare(context, trial.program, host, trial.spec, versions=read_packages(self._folder))
         run, rerun = self._run, prepared.run
         rerun.part_of, rerun.experiment, rerun.source = VERIFY_PREFIX + run.id, run.experiment, run.source
         rerun.why = message("studies.rerun_purpose", run=run.id[-8:]).in_lang(run.lang)
@@ -119,7 +124,7 @@ class _VerifyStudy(Study):
         for then, now in zip(run.data, rerun.data, strict=True):
             now.origin, now.at = then.origin, then.at
         files = {name: path for name, path in prepared.files.items() if name.startswith("carried/")}
-        for part in ("source", "kit"):
+        for part in ("source", "kit", "git"):
             files |= {f"{part}/{name}": path for name, path in list_files(self._folder / part)}
         return replace(prepared, files=files)
 
@@ -144,7 +149,7 @@ class _VerifyStudy(Study):
             reruns=[rerun.id for rerun in self._done],
             verdict="differs" if "differs" in verdicts else "unclear" if "unclear" in verdicts else "reproduced",
             findings=judged,
-            differences=list(map(Remark.of, explanations(self._run, last))),
+            differences=list(map(Remark.of, explanations(self._run, last, store))),
         )
 
         def keep(stored: Run) -> None:

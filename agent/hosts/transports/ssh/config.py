@@ -99,7 +99,9 @@ def ssh_command(profile: Profile, *options: str) -> list[str]:
 async def route(workspace: Workspace, profile: Profile, depth: int = 0) -> list[Hop]:
     """Return the jump hosts in order, then the host. We follow them so that each gets our checks and prompts."""
     if profile.key:
-        profile = profile.model_copy(update={"key": str(workspace.root / os.path.expanduser(profile.key))})
+        profile = profile.model_copy(
+            update={"key": str(workspace.owner_of(profile.name).root / os.path.expanduser(profile.key))}
+        )
     hop = await _resolve(workspace, profile)
     if hop.settings["hostname"].lower() in TERMINAL_ONLY_ADDRESSES:
         raise terminal_only(title(profile), profile.name)

@@ -36,7 +36,8 @@ class HostKeys:
     """What is known of one server's key."""
 
     def __init__(self, workspace: Workspace, hop: Hop) -> None:
-        settings, self._profile, self._path = hop.settings, hop.profile, workspace.hosts / "known_hosts"
+        settings, self._profile = hop.settings, hop.profile
+        self._path = workspace.owner_of(hop.profile.name).hosts / "known_hosts"
         name = settings["hostname"] if settings["port"] == "22" else f"[{settings['hostname']}]:{settings['port']}"
         self.label = settings.get("hostkeyalias", name).lower()
         user_files = _paths(settings["userknownhostsfile"])

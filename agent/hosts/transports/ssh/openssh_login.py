@@ -78,7 +78,7 @@ class OpenSshLogin:
 
     async def run(self, *options: str) -> LabError | None:
         """Log in and run `true`. Return the error, if there is one."""
-        self._state.workspace.hosts.mkdir(exist_ok=True)
+        self._state.workspace.owner_of(self._hops[-1].profile.name).create_hosts()
         program, env = askpass.install(self._folder), without_passwords(self._state.workspace)
         if os.access(program, os.X_OK):
             env |= {"SSH_ASKPASS": str(program), "SSH_ASKPASS_REQUIRE": "force"}

@@ -152,11 +152,12 @@ def confirm_command(ranking: list[Ranked], by: Objective, typed: dict[str, Any])
     for flag, side in (("--env-a", rival.run), ("--env-b", run)):
         own = [f"{name}={value}" for name, value in side.env.items() if rival.run.env.get(name) != run.env.get(name)]
         words += [word for pair in without_secrets(own) for word in (flag, pair)]
-    shared = run.model_dump(include={"size", "torchrun", "setup", "metrics"}) | {
+    shared = run.model_dump(include={"size", "torchrun", "setup", "metrics", "packages", "install", "no_send"}) | {
+        "cwd": run.source.cwd or None,
         "gpus": run.gpus if run.gpus != 1 else None,
         "env": {name: value for name, value in run.env.items() if rival.run.env.get(name) == value},
         "data": [data.origin for data in run.data],
-        "root": None if run.source.command and run.source.root == "." else run.source.root,
+        "root": None if run.source.command and run.source.root == "." and not run.source.cwd else run.source.root,
     }
     if run.seed:
         shared["seed"] = run.seed

@@ -166,8 +166,9 @@ def _new_record(context: Context, grid: Grid, request: Request, hosts: list[str]
     """The swept values are no part of a sweep's id, so a grid can grow and keep its points."""
     base, program = grid.base, grid.script.origin
     if base.command:  # It runs where it was typed, and the note's command must find this sweep from any folder.
-        program = context.workspace.relative(grid.script.folder)
-        base = base.model_copy(update={"root": None if program == "." else program})
+        program, cwd = context.workspace.relative(grid.script.folder), grid.script.cwd or None
+        base = base.model_copy(update={"root": None if program == "." and not cwd else program, "cwd": cwd})
+        program = os.path.normpath(os.path.join(program, grid.script.cwd))
     shared = base.model_dump(mode="json", include=_FOLDER_OPTIONS), grid.fixed, None if grid.gpus[1:] else grid.gpus
     return Record(
         id=f"sweep-{folder_key(program, sorted(hosts), sorted(grid.points[0].axes), *shared)}",
