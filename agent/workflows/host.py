@@ -53,9 +53,10 @@ class Cleaned:
 async def check_host(context: Context, host: str | None, program: Program, spec: RunSpec) -> check.HostReport:
     profile, project, needed = context.profile(host), context.workspace.project, None
     if program is not None:
-        needed = await asyncio.to_thread(_needed_packages, find_script(context, program, spec), context.workspace)
+        script = find_script(context, program, spec)
+        needed = await asyncio.to_thread(_needed_packages, script, context.workspace)
     try:
-        return await context.on_host(profile, lambda client: check.report(client, project, needed))
+        report = await context.on_host(profile, lambda client: check.report(client, project, needed))
     except HostError as error:
         if not error.context:
             state = check.state_after(error)
@@ -63,6 +64,9 @@ async def check_host(context: Context, host: str | None, program: Program, spec:
                 host=profile.name, reachable=state != "offline", state=state, constraints=profile.constraints
             ).as_json()
         raise
+    if report.missing_imports and profile.install != "never" and (declared := read_declared(script, ())).lines:
+        report.warnings.append(f"`run` will install the requirements of {declared.origin}, which may supply those.")
+    return report
 
 
 def _needed_packages(script: Script, workspace: Workspace) -> dict[str, str]:

@@ -149,7 +149,10 @@ async def test_no_name_in_any_reply_leads_outside_the_runs_folder(user, service)
     run = await service.run(command="true")
 
     written = {path for path in set(user.root.parent.rglob("*")) - before if path.is_file()}
-    ours = (user.root / "notebook", user.root / "MEMORY.md", user.home / ".gpu-experiment")
+    ours = [
+        *(user.root / name for name in ("notebook", "MEMORY.md", "hosts/.gitignore")),
+        user.home / ".gpu-experiment",
+    ]
     assert [path for path in written if not any(map(path.is_relative_to, ours))] == []
     assert len(run.left_on_host) == len(names) and not os.path.exists(user.root / run.dir / "files")
     with pytest.raises(LabError, match="malformed"):

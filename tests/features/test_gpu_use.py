@@ -8,8 +8,8 @@ import sys
 
 import pytest
 
+from agent.hosts.program import INJECTED_FILES
 from agent.worker.devices import telemetry
-from agent.worker.injected import sitecustomize
 from support import CHECKOUT, need
 
 PRELUDE = """
@@ -52,7 +52,8 @@ def kit(tmp_path_factory):
     folder, source = tmp_path_factory.mktemp("kit"), CHECKOUT / "tests/support" / "cuda.c"
     subprocess.run(["cc", "-shared", "-fPIC", source, "-o", folder / "libcuda.so.1"], check=True)
     shutil.copy(folder / "libcuda.so.1", folder / "libamdhip64.so.6")
-    shutil.copy(sitecustomize.__file__, folder)
+    for name, path in INJECTED_FILES.items():
+        shutil.copy(path, folder / name)
     return folder
 
 

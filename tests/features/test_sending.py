@@ -112,7 +112,7 @@ def test_each_place_for_gits_rules_counts_in_worktrees_and_submodules_and_tracke
         git("config", "--global", "core.excludesFile", "~/mine")
     touch(user, "tree/a.log tree/out/b tree/local tree/c.mine tree/lib/inner tree/lib/d.mine tree/lib/new.log")
 
-    assert sent(user, "tree/job.py") == {"tracked.log", "out/tracked", "lib/kept.log", "lib/new.log"}
+    assert sent(user, "tree/job.py") == {".gitmodules", "tracked.log", "out/tracked", "lib/kept.log", "lib/new.log"}
 
 
 def test_random_rules_exclude_what_git_says_that_they_do(user):
@@ -207,6 +207,7 @@ def test_only_the_user_can_name_a_file_and_never_a_hosts_login(user):
 def test_a_run_says_what_it_lacks_and_git_stages_no_copy_of_a_named_file(user):
     git("init")
     user.write(".git/info/exclude", "my [keys].txt\nunused.txt\n".replace("[", r"\[") + "kaggle.json\n.env\n")
+    (user.root / "notebook/experiments").mkdir(parents=True)  # A workspace that commits its runs' source.
     names = ["kaggle.json", "my [keys].txt", "data/kaggle.json"]
     for name in (*names, ".env", "unused.txt", "data/.env"):
         user.write(name, SECRET)

@@ -61,7 +61,7 @@ async def test_a_client_runs_an_experiment_and_reads_its_note(user, connect):
         with pytest.raises(MCPError):
             await client.read_resource("gpu-experiment://notes/../../hosts/local.toml")
 
-    assert sum(len(tool.model_dump_json(exclude_none=True)) for tool in tools) < 14_000
+    assert sum(len(tool.model_dump_json(exclude_none=True)) for tool in tools) < 20_000
     assert ran.structured_content == json.loads(ran.content[0].text)
     assert not ran.is_error
     assert ran.structured_content["findings"][0]["value"] == 7

@@ -21,7 +21,7 @@ def test_the_six_steps_one_at_a_time_from_a_shell(user):
 
     user.write("gated.py", GATED)
     assert tool("check_gpu")["state"] == "free"
-    assert tool("push_script", experiment="gated.py")["sent_files"] == 3
+    assert tool("push_script", experiment="gated.py")["sent_files"] == 4
     assert tool("push_script", experiment="gated.py")["sent_files"] == 0
     run_id = tool("run_experiment", experiment="gated.py", arguments=[str(user.shared / "gate")], wait_s=0)["run_id"]
     assert user.error("tool", "write_note", json.dumps({"run_id": run_id}))["kind"] == "not_ended"

@@ -10,6 +10,7 @@ import re
 import shlex
 import sys
 import tomllib
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -77,6 +78,24 @@ def test_the_first_tutorial_ends_with_a_line_in_memory(user):
     follow(user, (DOCS / "tutorials/first-run.md").read_text())
 
     assert "trace_speedup" in user.read("MEMORY.md")
+
+
+def test_the_project_tutorial_works_on_a_bare_host_with_no_network(user, box):
+    _, repository, run_it, edit = sections("tutorials/project.md")
+    box.restart(offline=True)
+    user.write(user.home / ".config/gpu-experiment/hosts/a16.toml", 'device = "cpu"\npassword_env = "BOX_PASSWORD"')
+    # The tests' own torch, since the newest may be a download of gigabytes.
+    user.env["UV_CONSTRAINT"] = str(user.write(user.home / "torch.txt", f"torch=={version('torch').partition('+')[0]}"))
+
+    follow(user, repository + re.sub(r"'ssh -p .*?'", f"'{box.line}'", run_it) + edit)
+
+    second, first = user.json("runs")
+    assert first["findings"][0]["key"] in ("loss", "train_loss")
+    assert "![loss" in user.read(second["note"])
+    assert "a model of width 32" in user.read(f"{first['dir']}/log.txt")
+    assert "a model of width 64" in user.read(f"{second['dir']}/log.txt")
+    assert second["placement"]["environment"] == first["placement"]["environment"]
+    assert [Path(left["path"]).name for left in second["left_on_host"]] == ["optimizer.pt"]
 
 
 def test_the_overnight_tutorial_gives_one_curve_through_both_runs(user, box):
