@@ -221,6 +221,10 @@ class HostClient:
         reply = await self._channel.send("fetch", b"", on_event, **_place(run), **wanted, pattern=pattern)
         return Fetched.parse(reply, self.name)
 
+    async def grown(self, run: Run, have: dict[str, list[int]], max_bytes: int, max_files: int, on: OnEvent) -> None:
+        """Receive what a running script's result files have gained over the copies in `have`."""
+        await self._channel.send("grown", b"", on, **_place(run), have=have, max_bytes=max_bytes, max_files=max_files)
+
     async def end_of_log(self, run: Run, most_bytes: int) -> bytes | None:
         end = None
 

@@ -26,6 +26,7 @@ OPERATIONS = {
     "cancel": "run.launcher.cancel",
     "sync": "files.stream.sync",
     "fetch": "files.stream.fetch",
+    "grown": "files.stream.grown",
     "end_of_log": "files.stream.end_of_log",
     "list_runs": "files.cleaning.list_runs",
     "remove": "files.cleaning.remove",

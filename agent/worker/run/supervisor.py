@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from agent.worker import secrets
-from agent.worker.files import outputs, views
+from agent.worker.files import outputs, stream, views
 from agent.worker.folder import RunFolder, read_json
 from agent.worker.protocol import WorkerError, as_worker_error
 from agent.worker.run.allocation import Allocation, allocate, allocation_of_job
@@ -75,7 +75,9 @@ def _allocate(state: NodeState) -> Allocation | None:
 
 def _prepare_files(state: NodeState) -> None:
     if state.is_first and state.folder.read("before.json") is None:
-        state.folder.write("before.json", outputs.matching(state.order["collect"]))
+        state.folder.write("before.json", before := outputs.matching(state.order["collect"]))
+        if before:
+            state.folder.write("fingerprints.json", stream.fingerprints(before))
     if state.is_first and state.nodes.attempt == 1:
         views.require_intact(state.folder)
 
