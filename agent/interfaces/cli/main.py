@@ -31,6 +31,7 @@ TOPICS = {
     },
     "Check results": {
         "search": ("search", "Search your notes and findings."),
+        "reread": ("runs", "Read a stored run's output again, with another --metric."),
         "compare": ("studies", "Test whether B is really better or worse than A."),
         "verify": ("studies", "Repeat a run, and see whether its findings reproduce."),
         "audit": ("notes", "Check the notes and MEMORY.md against the stored runs."),
