@@ -17,6 +17,7 @@ from agent.core.messages import message
 from agent.core.run import Finding, Remark, Run
 from agent.core.store import RunStore
 from agent.results.findings import Direction, direction, matches_any
+from agent.results.keys import BEST
 from agent.results.records import Race, read_records
 from agent.workflows.studies.compare.record import Change, Judged, Terms, is_checksum
 
@@ -96,7 +97,7 @@ def unmatched(rounds: Sequence[Sequence[Run]], store: RunStore, terms: Terms) ->
     """A caution for each key in `terms` that names nothing, as a mistyped one does."""
     if not (rounds and (terms.findings or terms.better or terms.margins)):
         return []
-    keys = [entry.key for entry in judge_rounds(rounds, store, Terms(), final=False)]
+    keys = [entry.key for entry in judge_rounds(rounds, store, Terms(findings=["*"]), final=False)]
     listed = ", ".join(keys[:20]) or "-"
     return [
         Remark.of(message("compare.unmatched", flag=flag, wanted=wanted, suggestion=suggest(wanted, keys), keys=listed))
@@ -247,7 +248,10 @@ def _say_if_missing(entry: Judged, count: int) -> None:
 
 
 def _wanted(keys: list[str], terms: Terms) -> list[str]:
-    return [key for key in dict.fromkeys(keys) if not terms.findings or matches_any(key, terms.findings)]
+    """A series' best is judged only if it is asked for, since each further finding widens every interval."""
+    unasked = set() if terms.findings else {key + BEST for key in keys}
+    keys = [key for key in dict.fromkeys(keys) if key not in unasked]
+    return [key for key in keys if not terms.findings or matches_any(key, terms.findings)]
 
 
 def _setting(key: str, by_glob: Mapping[str, T]) -> T | None:
