@@ -24,12 +24,14 @@ from agent.hosts.shell import Console, execute
 from agent.hosts.transports.base import Ask
 from agent.results import analysis
 from agent.runs.context import Context
+from agent.runs.live import Followed
 from agent.runs.policy import ModelPolicy, Policy
 from agent.runs.prepare import Program
 from agent.workflows import host as hosts
 from agent.workflows import run as runs
 
 if TYPE_CHECKING:  # A single run needs none of the studies, so each method imports its own.
+    from agent.results.curves import Points
     from agent.workflows.studies.batch import Batch
     from agent.workflows.studies.compare.record import Comparison
     from agent.workflows.studies.sweep.results import Sweep
@@ -72,6 +74,7 @@ class Service:
         self.workspace = Workspace.find(workspace)
         self.policy = Policy(self.workspace)
         self._pool = Pool(self.workspace, ask)
+        self._followed = Followed()
 
     async def __aenter__(self) -> Self:
         return self
@@ -144,8 +147,36 @@ class Service:
         return await runs.wait_all(self._context(progress))
 
     async def status(self, run_id: str, *, progress: Progress | None = None) -> Run:
-        """Return the run as it is now, and write its note if it has ended. It has `unreachable` if its host is."""
-        return await runs.status(self._context(progress), run_id)
+        """Return the run as it is now, and write its note if it has ended. It has `unreachable` if its host is.
+
+        While it is running, `latest` has its step, its latest values and the time left.
+        """
+        return await runs.status(self._context(progress), self._followed, run_id)
+
+    async def series(
+        self,
+        run_id: str,
+        keys: Sequence[str] | None = None,
+        *,
+        after: Mapping[str, int] | None = None,
+        between: tuple[float, float] | None = None,
+        points: int | None = None,
+        refresh: bool = True,
+    ) -> "dict[str, Points]":
+        """Return a run's series, the headline first, also while it is running.
+
+        `after` skips so many points of each key, `between` is a range of steps, and `points` thins what is left to at
+        most so many, keeping spikes. Without `refresh`, no host is asked.
+        """
+        from agent.workflows.results import series
+
+        return await series(self._context(), self._followed, run_id, keys, after or {}, between, points, refresh)
+
+    async def results(self, run_id: str, *, refresh: bool = True) -> Json:
+        """Return a run's `settings`, its `tables`, and the printed lines that stayed `unread`."""
+        from agent.workflows.results import results
+
+        return await results(self._context(), self._followed, run_id, refresh)
 
     async def cancel(self, run_id: str, *, progress: Progress | None = None) -> Run:
         """Stop a run and all its processes, and keep what it has written. An ended run stays as it is."""
@@ -257,6 +288,14 @@ class Service:
     async def write_note(self, run_id: str, lang: Lang | None = None, *, commentary: str | None = None) -> Run:
         """Write an ended run's note, or write it again. A model's `commentary` may cite only the run's figures."""
         return await runs.write_note(self._context(), run_id, lang, commentary)
+
+    async def reread(
+        self, run_id: str, metrics: Mapping[str, str] | None = None, *, keep: Sequence[str] | None = None
+    ) -> Run:
+        """Read an ended run's stored log and files again, with further `metrics`, and update its notes."""
+        from agent.workflows.results import reread
+
+        return await asyncio.to_thread(reread, self._context(), run_id, metrics or {}, keep)
 
     async def update_memory(self, run_id: str, *, commentary: str | None = None) -> Run:
         """Put an ended run's findings in MEMORY.md, if it succeeded. This writes its note if there is none."""

@@ -233,6 +233,7 @@ class Status(Reply):
     left_count: int = 0
     outside: Many[str] = []
     deleted: Many[str] = []
+    appended: dict[str, NonNegativeInt] = {}
     stalled: bool = False
     links: dict[str, str] = {}
     overwritten: dict[str, str] = {}

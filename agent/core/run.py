@@ -52,6 +52,26 @@ class Finding(Stored):
     title: str | None = None
     title_zh: str | None = None
     host_bound: bool = Field(default=False, description="Whether it derives from a timing bound by the host.")
+    source: str | None = Field(default=None, description="The file that a reported finding was read from.")
+    line: int | None = Field(default=None, description="Its line there.")
+    label: str | None = Field(default=None, description="The size of its row, or which of several passes it ends.")
+    step: int | float | None = Field(default=None, description="For `KEY.best`, where the series reached it.")
+    axis: str | None = Field(default=None, description="What `step` counts, such as `epoch`; empty for values.")
+
+    @property
+    def is_best(self) -> bool:
+        return self.step is not None
+
+
+class Latest(Stored):
+    """How far a running script has come."""
+
+    step: int | float | None = None
+    steps: int | float | None = None
+    epoch: int | float | None = None
+    epochs: int | float | None = None
+    seconds_left: float | None = None
+    values: dict[str, int | float | None] = {}  # None stands for NaN.
 
 
 class Gate(Stored):
@@ -152,6 +172,7 @@ class Placement(Stored):
     links: dict[str, str] = Field(default={}, description="The links that it made, by path.")
     carried_links: dict[str, str] = Field(default={}, description="The links that it was resumed with.")
     overwritten: dict[str, str] = Field(default={}, description="The pushed SHA-256 of data that it replaced.")
+    appended: dict[str, int] = Field(default={}, description="The earlier size of collected files that it added to.")
     edited: list[str] = Field(default=[], description="Your files that replaced the resumed run's.")
     secret_files: list[str] | None = Field(default=None, description="Outputs that hold a secret, once searched.")
     interrupted: bool = Field(default=False, description="Whether Ctrl-C interrupted its start.")
@@ -264,6 +285,7 @@ class Run(Stored):
     format: int = FORMAT
     # Why the host could not be asked, so that `state` is only the last one known. Never stored.
     unreachable: str | None = Field(default=None, exclude=True)
+    latest: Latest | None = Field(default=None, exclude=True)  # From `status`, while it runs.
 
     @property
     def ended(self) -> bool:
@@ -320,7 +342,8 @@ class Run(Stored):
         return [left for left in self.left_on_host if left.reason != NOT_A_FILE]
 
     def as_json(self) -> dict[str, Any]:
-        return self.model_dump(mode="json") | ({"unreachable": self.unreachable} if self.unreachable else {})
+        passing = {"unreachable": self.unreachable, "latest": self.latest and self.latest.model_dump(mode="json")}
+        return self.model_dump(mode="json") | {key: value for key, value in passing.items() if value}
 
 
 def total_cost(runs: Iterable[Run]) -> float | None:

@@ -21,6 +21,8 @@ from agent.core.store import RunStore
 from agent.core.workspace import Workspace
 from agent.notes.render import both_figures
 from agent.results.findings import matches_any, sounds_timed
+from agent.results.keys import is_counter, is_setting
+from agent.results.model import converted
 
 _IMPORT = re.compile(
     r"^[ \t]*(?:from[ \t]+\S+[ \t]+import[ \t]*\([^)]*|(?:from|import)[ \t].*)|-m[ \t]+\S+", re.MULTILINE
@@ -126,7 +128,11 @@ def judge(run: Run, reruns: Sequence[Run], tolerance: float = TOLERANCE, varies:
     disturbed = any(one.disturbed for one in (run, *reruns))
     judged = []
     for stored in run.findings:
-        again = [result[stored.key] for result in results if stored.key in result]
+        again = [_in_unit_of(stored, result[stored.key]) for result in results if stored.key in result]
+        if len(again) < len(reruns) and stored.basis == "reported" and stored.source is None:
+            if not (is_setting(stored.key) or is_counter(stored.key)):  # An earlier release read it, by other rules.
+                judged.append(agreement(stored, None, 0, "unclear", message("verify.read_otherwise")))
+            continue
         if len(again) < len(reruns):
             judged.append(agreement(stored, None, 0, "differs", message("verify.not_reported")))
             continue
@@ -136,6 +142,11 @@ def judge(run: Run, reruns: Sequence[Run], tolerance: float = TOLERANCE, varies:
             judged.append(_exact(stored, again, OTHER_DEVICE if elsewhere and isinstance(stored.value, float) else 0))
         judged[-1].rerun_host_bound = any(f.host_bound for f in again)
     return judged
+
+
+def _in_unit_of(stored: Finding, again: Finding) -> Finding:
+    """A script may print 900 ms once, and 1.1 s the next time."""
+    return again.model_copy(update={"value": converted(again.value, again.unit, stored.unit)})
 
 
 def agreement(stored: Finding, value: float | None, tolerance: float, verdict: Agreed, why: Message) -> Agreement:

@@ -18,7 +18,7 @@ from agent.core.settings import Lang
 from agent.core.store import RunStore, read_stored
 from agent.core.workspace import Workspace
 from agent.notes.blocks import BEGIN, Block, Render
-from agent.results.findings import matches_any
+from agent.results.findings import better_bests, headlines, matches_any
 from gpuexp.signature import as_typed
 
 RECENT_RUNS = 10
@@ -62,7 +62,10 @@ class Entry(Stored):
     def of(cls, run: Run, name: str, findings: int) -> "Entry":
         kept = [finding for finding in run.findings if matches_any(finding.key, run.keep)]
         # With --keep, what was not asked for stays out, even when nothing matches.
-        shown = kept[:findings] if run.keep else run.findings[:findings]
+        shown = headlines(kept if run.keep else run.findings, run.keep)
+        if shown and not run.keep and (best := better_bests(run.findings).get(shown[0].key)):
+            shown.insert(1, best)
+        shown = shown[:findings]
         if not kept:
             shown += [f for f in run.findings if f.key == "wall_time" and f not in shown]
         return cls(

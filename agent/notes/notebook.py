@@ -1,6 +1,5 @@
 """Writes a run's own page, its experiment's note, and MEMORY.md."""
 
-import re
 import shlex
 import tomllib
 from collections.abc import Callable, Iterable
@@ -12,7 +11,7 @@ from typing import Any
 from agent.core.errors import UsageError
 from agent.core.files import list_files, locked, write_atomically
 from agent.core.messages import message
-from agent.core.run import Remark, Run
+from agent.core.run import Run
 from agent.core.settings import Lang
 from agent.core.spec import RunSpec
 from agent.core.store import RunStore
@@ -23,16 +22,13 @@ from agent.notes.changes import contradiction
 from agent.notes.memory import Entry, History, Index, load_index, memory_blocks, order_of, save_index
 from agent.notes.plots import draw_lines, draw_telemetry, lines_of
 from agent.notes.render import renderer
-from agent.results.curves import Curve, load_curves
+from agent.notes.reported import Plotter, reported_variables
 from agent.results.profiling import analyses
-from agent.results.records import Cell, Plot, Records, Table, read_records
+from agent.results.records import Records, Table, read_records
 from agent.results.telemetry import read_telemetry
 
 MAX_TABLES, MAX_PLOTS, MAX_ROWS, MAX_FILES, LOG_LINES = 30, 4, 60, 30, 50
-MAX_CURVE_PLOTS = 6
 PLOTTED_FROM_S = 3
-
-Plotter = Callable[[str, Callable[[], bytes]], list[str]]
 
 OWN_SECTION = {lang: message("notes.own_section").in_lang(lang) for lang in ("en", "zh")}
 
@@ -57,7 +53,7 @@ def note_variables(run: Run, folder: Path, drawing: bool = True) -> dict[str, An
         "references": _references().get(run.experiment, {}) if run.source.uses_kit else {},
         "explanations": records.remarks["explanation"],
         "tables": [_table(table, number, plotted) for number, table in enumerate(tables, 1)],
-        "curves": _curves(folder, plotted),
+        **reported_variables(run, folder, plotted),
         "telemetry": _telemetry(run, folder, plotted),
         "profiles": _profiles(run, folder, plotted),
         "clocks": sorted(records.clocks),
@@ -109,23 +105,6 @@ def _table(table: Table, number: int, plotted: Plotter) -> dict[str, Any]:
         "plots": images,
         "empty_plots": [plot for plot in table.plots if not lines_of(table, plot)],
     }
-
-
-def _curves(folder: Path, plotted: Plotter) -> list[dict[str, Any]]:
-    """Return the curve plots. Curves with the same source and last word, like train_loss and val_loss, share one."""
-    groups: dict[tuple[str, str, str], list[Curve]] = {}
-    for curve in load_curves(folder):
-        if len({y for _, y in curve.points}) > 1 and len({x for x, _ in curve.points}) > 1:
-            groups.setdefault((curve.source, curve.x, re.split(r"[_./ ]", curve.key)[-1]), []).append(curve)
-    drawn = []
-    for number, ((source, x, _), curves) in enumerate(islice(groups.items(), MAX_CURVE_PLOTS), 1):
-        keys, x = [curve.key for curve in curves], x or ("match" if source == "log.txt" else "row")
-        rows = [{x: Cell(value=at), c.key: Cell(value=y)} for c in curves for at, y in c.points]
-        table, plot = Table(Remark(text=""), rows), Plot(x=x, y=keys, by=None, log="")
-        if lines := lines_of(table, plot):
-            plots = plotted(f"curve-{number}.png", partial(draw_lines, lines, plot, from_zero=False))
-            drawn.append({"names": keys, "source": source, "plots": plots})
-    return drawn
 
 
 def repeat_command(run: Run) -> str:
@@ -271,7 +250,7 @@ class Notebook:
             originals[copy] = self._workspace.root / image
             return self._workspace.relative(copy)
 
-        for key in ("tables", "curves", "telemetry", "profiles"):
+        for key in ("tables", "read_tables", "curves", "telemetry", "profiles"):
             shown[key] = [part | {"plots": list(map(copied, part["plots"]))} for part in shown[key]]
         return originals
 

@@ -5,6 +5,7 @@ from itertools import pairwise
 from typing import Any
 
 from agent.core.figures import figure, png
+from agent.results.curves import Curve
 from agent.results.records import Cell, Plot, Table
 from agent.results.telemetry import THROTTLE_REASONS, Node, Part
 from gpuexp.units import digits, scale_for
@@ -14,6 +15,7 @@ MAX_LINES = 12
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")
 _MARKERS = "os^Dv"
 WIDTH_IN, MAX_TICKS = 7, 10
+OFF_SCALE = 20
 
 Points = list[tuple[Any, Cell]]
 
@@ -71,6 +73,44 @@ def draw_lines(lines: dict[str, Points], plot: Plot, from_zero: bool = True) -> 
         style_axes(axes)
         if len(lines) > 1 or plot.by:
             drawn.legend(loc="outside upper center", ncols=3, frameon=False, fontsize=9)
+        return png(drawn)
+
+
+def off_scale(curves: list[Curve]) -> list[Curve]:
+    """Return the curves that ran away so far that the others would look flat beside them."""
+    peaks = [max(abs(y) for _, y in curve.points) for curve in curves]
+    usual = max(min(peaks), *(abs(curve.points[0][1]) for curve in curves))
+    return [curve for curve, peak in zip(curves, peaks, strict=True) if peak > OFF_SCALE * usual > 0]
+
+
+def draw_curves(curves: list[Curve], x_label: str, y_label: str) -> bytes:
+    """Return a PNG of curves that share an axis. The legend names one that leaves the plot or turns NaN."""
+    gone = off_scale(curves) if len(curves) > 1 else []
+    values = [y for curve in curves for _, y in curve.points[: 1 if curve in gone else None] if is_number(y)] or [0.0]
+    low, high, middle = min(values), max(values), sorted(map(abs, values))[len(values) // 2]
+    with figure(WIDTH_IN, 3.6) as drawn:
+        drawn.set_layout_engine("constrained")
+        axes = drawn.subplots()
+        if high > OFF_SCALE * middle > 0:  # A spike, or a steep start, would flatten the rest.
+            axes.set_yscale(*(["log"] if low > 0 else ["symlog"]), **({} if low > 0 else {"linthresh": middle}))
+        for number, curve in enumerate(curves):
+            xs, ys = zip(*((x, max(min(y, 1e100), -1e100)) for x, y in curve.points), strict=True)
+            colour, label = COLOURS[number % len(COLOURS)], curve.key[:40]
+            label += f" (off the scale, to {max(ys, key=abs):.3g})" if curve in gone else ""
+            label += "" if curve.not_finite_from is None else f" (NaN from {digits(curve.not_finite_from)})"
+            style = {"marker": _MARKERS[number % len(_MARKERS)] if len(xs) < 40 else "", "markersize": 4}
+            axes.plot(xs, ys, label=label, color=colour, linewidth=1.3, scaley=curve not in gone, **style)
+            if curve.not_finite_from is not None:
+                axes.axvline(curve.not_finite_from, color=colour, linestyle=":")
+        if gone:
+            room = 0.08 * (high - low or abs(high) or 1)
+            axes.set_ylim((low / 1.3, high * 1.3) if axes.get_yscale() == "log" else (low - room, high + room))
+        if all(x % 1 == 0 for curve in curves for x, _ in curve.points):
+            axes.locator_params(axis="x", integer=True)
+        axes.set(xlabel=x_label[:40], ylabel=y_label[:40])
+        style_axes(axes)
+        if len(curves) > 1 or curves[0].not_finite_from is not None:
+            drawn.legend(loc="outside upper center", ncols=2 if gone else 3, frameon=False, fontsize=9)
         return png(drawn)
 
 

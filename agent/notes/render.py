@@ -34,6 +34,20 @@ def figure(item: Finding | Cell, lang: str = "en") -> str:
     return marked(quantity(value, item.unit), item.host_bound, lang)
 
 
+def reached(best: Finding, lang: str = "en") -> str:
+    """Say where a series had its best value."""
+    return message(
+        "notes.at_step" if best.axis else "notes.at_value", axis=best.axis, step=digits(best.step or 0)
+    ).in_lang(lang)
+
+
+def origin(item: Finding, lang: str = "en") -> str:
+    """Say where a reported finding was read."""
+    return (
+        message("notes.at_line", source=item.source, line=item.line).in_lang(lang) if item.line else item.source or ""
+    )
+
+
 def both_figures(one: Agreement, lang: str = "en") -> list[str]:
     """Format the stored value and the rerun's."""
     sides = (one.stored, one.stored_host_bound), (one.rerun, one.rerun_host_bound)
@@ -155,6 +169,8 @@ def renderer(workspace: Workspace, own_templates: bool = True) -> Callable[..., 
         block=code_block,
         figure=in_its_language(figure),
         both_figures=in_its_language(both_figures),
+        reached=in_its_language(reached),
+        origin=in_its_language(origin),
         marked=in_its_language(marked),
         spread=spread,
         doubt=doubt,

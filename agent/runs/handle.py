@@ -15,7 +15,7 @@ from agent.core.run import Run, State
 from agent.core.secrets import printed_passwords
 from agent.core.text import counted, duration
 from agent.hosts.client import HostClient
-from agent.runs import check, download, launch
+from agent.runs import check, download, launch, live
 from agent.runs.context import Context
 from agent.runs.outcome import conclude, leave_on_host, note_progress
 from gpuexp.units import quantity
@@ -114,8 +114,15 @@ class RunHandle:
                     await self._end_without_results(State.LOST, "the host no longer has its folder")
             elif status.state in ENDED:
                 await self.update(partial(conclude, status=status, folder=self._folder))
+                await asyncio.to_thread(live.remove_copies, self._folder)
                 self._show_end()
                 await self._confirm_download()
+
+    async def copy_new_results(self) -> None:
+        """Download what the result files of a running script have gained."""
+        if self.run.state is State.RUNNING and not self.run.source.uses_kit:
+            copy = partial(live.copy_new, run=self.run, folder=self._folder, settings=self.context.settings)
+            await self._on_host(copy, patient=False)
 
     async def fetch(self, pattern: str, limited: bool) -> Fetched:
         """Download the files that match, whether or not the run has ended."""

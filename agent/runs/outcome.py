@@ -1,25 +1,26 @@
 """Turns what the host said, and the files that came back, into the run's stored result."""
 
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from agent.core.errors import suggest
+from agent.core.errors import UsageError, suggest
 from agent.core.files import ignore_in_git
 from agent.core.messages import joined, message
-from agent.core.placeholders import at_hand
 from agent.core.replies import ENDED, OVER_LOG_LIMIT, UNSURE, Gpu, LeftFile, Status
-from agent.core.run import Device, Finding, Remark, Run, State
-from agent.core.secrets import masked
-from agent.core.settings import settings_of_run
+from agent.core.run import Device, Finding, Remark, Run, Skip, State
 from agent.core.text import counted, tail
 from agent.results import profiling
-from agent.results.curves import save_curves
 from agent.results.failures import advise, diagnose, divergence
-from agent.results.findings import Reported, matches_any
+from agent.results.findings import matches_any
 from agent.results.health import record_verdict, run_checks
 from agent.results.records import Observation, Records, read_records
 from agent.results.telemetry import THROTTLE_REASONS, Node, read_telemetry
 from agent.results.usage import diagnose_use, summarise
+
+if TYPE_CHECKING:
+    from agent.results.reported import Reported
 
 _OVER_FETCH_LIMIT = "over the fetch limit"  # A `reason` that the worker gives for leaving a file on the host.
 
@@ -64,7 +65,7 @@ def conclude(run: Run, status: Status, folder: Path) -> None:
         run.cost = run.price_per_hour * run.wall_s / 3600
     run.fetched, run.placement.outside, run.placement.deleted = True, status.outside, status.deleted
     run.placement.secret_files, run.placement.links = status.secret_files, status.links
-    run.placement.overwritten = status.overwritten
+    run.placement.overwritten, run.placement.appended = status.overwritten, status.appended
     ignore_in_git(folder, [f"files/{name}" for name in status.secret_files or ()])
     run.environment |= status.versions
     observations = _store_results(run, folder)
@@ -91,44 +92,60 @@ def conclude(run: Run, status: Status, folder: Path) -> None:
         record_verdict(run, folder)
 
 
-def read_findings(run: Run, folder: Path) -> tuple[list[Finding], Records, Reported]:
-    """Return an ended run's findings, and what they were read from: the kit's records, and the log and files."""
+def read_findings(run: Run, folder: Path) -> tuple[list[Finding], list[Skip], Records, "Reported | None"]:
+    """Return an ended run's findings, what its log and files left unread, and what all was read from."""
     records = read_records(folder) if run.source.uses_kit else Records()
-    taken = {"wall_time", *(finding.key for finding in records.findings)}
-    reported = Reported(taken, run.keep, settings_of_run(folder).max_result_mib)
-    if run.metrics:
-        reported.read_log(folder / "log.txt", run.metrics)
-    if not run.source.uses_kit:
-        profiles = [profiling.FOLDER] if run.profile else []
-        reported.read_files(folder / "files", skip=profiles + run.placement.deleted)
-    # The host masks the log, but not the files that keys are read from.
-    secrets = [value.strip() for value in at_hand([*run.secret_env, *run.withheld]).values()]
-    for finding in reported.findings:
-        finding.key, finding.title = masked([finding.key, finding.title], secrets)
-    for curve in reported.curves:
-        curve.key, curve.source, curve.x = masked([curve.key, curve.source, curve.x], secrets)
-    findings = records.findings + reported.findings
+    findings, skipped, reported = list(records.findings), list[Skip](), None
+    if run.metrics or not run.source.uses_kit:
+        from agent.results.reported import Reported  # An experiment needs none of the readers.
+
+        reported = Reported.read(run, folder)
+        found, skipped = reported.findings({"wall_time", *(finding.key for finding in findings)})
+        findings += found
     if run.wall_s is not None and not run.source.uses_kit:
         wall_time = Finding(key="wall_time", value=run.wall_s, unit="s", basis="measured", better="lower")
         _, wall_time.title, wall_time.title_zh = message("outcome.wall_time")
         findings.append(wall_time)
     findings.sort(key=lambda finding: [not matches_any(finding.key, [wanted]) for wanted in run.keep])
-    return findings, records, reported
+    return findings, skipped, records, reported
 
 
 def _store_results(run: Run, folder: Path) -> list[Observation]:
     """Put all that the script recorded into the run. Return the observations that its health checks need."""
-    run.findings, records, reported = read_findings(run, folder)
+    run.findings, skipped, records, reported = read_findings(run, folder)
     if run.source.uses_kit:
         _store_records(run, records)
-    run.skipped += reported.skipped
-    reported.curves.sort(key=lambda curve: not matches_any(curve.key, run.keep))
-    save_curves(folder, reported.curves, folder.with_name(run.resumed_from) if run.resumed_from else None)
+    run.skipped += skipped
+    if reported:
+        reported.save()
+    _warn_of_unmatched_keep(run)
+    return records.observations
+
+
+def read_again(run: Run, folder: Path, must_match: Sequence[str]) -> None:
+    """Replace a stored run's results. Nothing is written if a pattern named in `must_match` finds no number."""
+    before = run.findings
+    run.findings, skipped, records, reported = read_findings(run, folder)
+    for skip in skipped:
+        if skip.name in must_match and skip.code in ("no_match", "pattern_timeout", "unreadable"):
+            hint = f"Nothing was changed. To see the log: gpu-experiment logs {run.id[-8:]}"
+            raise UsageError("usage", f"{skip.name}: {skip.reason}.", hint)
+    run.skipped, run.seal = records.skipped + skipped, run.seal and run.findings_digest
+    if reported:
+        reported.save()
+    run.warnings = [warning for warning in run.warnings if warning.code != "outcome.keep_unmatched"]
+    _warn_of_unmatched_keep(run)
+    if {(f.key, f.value) for f in run.findings} - {(f.key, f.value) for f in before}:  # No rerun has confirmed these.
+        run.verifications = [done for done in run.verifications if done.verdict == "differs"]
+    if run.state is State.SUCCEEDED and not run.allow_crashes and (diverged := divergence(run, [])):
+        run.state, run.reason, run.advice = State.INVALID, diverged.evidence, [diverged, *run.advice]
+
+
+def _warn_of_unmatched_keep(run: Run) -> None:
     keys = [finding.key for finding in run.findings]
     for pattern in run.keep:
         if run.state is State.SUCCEEDED and not any(matches_any(key, [pattern]) for key in keys):
             _warn(run, "outcome.keep_unmatched", pattern=pattern, suggestion=suggest(pattern, keys))
-    return records.observations
 
 
 def _store_records(run: Run, records: Records) -> None:

@@ -19,6 +19,7 @@ from agent.core.workspace import Workspace
 from agent.notes.notebook import Notebook
 from agent.runs.context import Context
 from agent.runs.handle import RunHandle
+from agent.runs.live import Followed
 from agent.runs.prepare import Program, admit, prepare
 from agent.workflows import publish
 from agent.workflows.publish import on_run_revised, on_runs_ended, resolve_original_run
@@ -63,10 +64,21 @@ async def wait(context: Context, run_id: str) -> Run:
     return handle.run
 
 
-async def status(context: Context, run_id: str) -> Run:
+async def status(context: Context, followed: Followed, run_id: str) -> Run:
+    """Return the run as it is now. While it is running, it has its step, latest values and time left."""
+    run = await refreshed(context, run_id)
+    if run.state is not State.RUNNING or (run.source.uses_kit and not run.metrics):
+        followed.forget(run.id)
+        return run
+    latest = await asyncio.to_thread(followed.read, run, context.store.folder(run.id), lambda read: read.latest())
+    return run.model_copy(update={"latest": latest})
+
+
+async def refreshed(context: Context, run_id: str) -> Run:
     handle = _handle(context, run_id)
     try:
         await handle.refresh()
+        await handle.copy_new_results()
     except HostError as error:
         return handle.run.model_copy(update={"unreachable": str(error)})
     try:
@@ -138,7 +150,7 @@ async def copy_log(context: Context, run_id: str, write: Callable[[bytes], objec
                     write(chunk)
 
         Copier().log(b"")
-        run = await (wait if follow else status)(context.reporting_to(Copier()), run.id)
+        run = await (wait if follow else refreshed)(context.reporting_to(Copier()), run.id)
         Copier().log(b"")
     return run
 

@@ -104,3 +104,14 @@ def test_finished_work_opens_whole(user, interrupt, released, lang):
     assert user.json("audit", "--check", status=None)["problems"] == []
     user.json("run", "a.py")
     assert "My own words.\n" in user.read("MEMORY.md")
+
+
+def test_findings_that_are_read_otherwise_now_stay_as_they_were_until_reread(user, released):
+    user.write("a.py", "open('m.csv', 'w').write('step,lr,loss,f1\\n1,0.1,3,0.5\\n2,0.1,1,0.7\\n3,0.1,2,0.6\\n')")
+    old = user.json("run", "a.py", **released)
+
+    assert user.json("audit", "--check")["problems"] == []
+    assert [f["key"] for f in user.json("status", "last")["findings"]] == [f["key"] for f in old["findings"]]
+    assert user.json("verify", old["id"])["verdict"] == "reproduced"
+    assert [f["key"] for f in user.json("reread", old["id"])["findings"]][:3] == ["f1", "loss", "f1.best"]
+    assert user.json("audit", "--check")["problems"] == []

@@ -17,7 +17,8 @@ from agent.core.store import RunStore
 from agent.interfaces import mcp
 from agent.interfaces.tools import TOOLS, Caller
 from agent.notes.notebook import repeat_command as command_of
-from agent.results.findings import Reported
+from agent.results.findings import findings_of
+from agent.results.reading import Reading
 from agent.workflows.studies.compare.record import Comparison
 from agent.workflows.studies.compare.request import Own, read_side
 from agent.workflows.studies.compare.summary import fill
@@ -213,9 +214,9 @@ async def outcome(user, service):
         folder = f"notebook/runs/{name}{seed}"
         user.write(f"{folder}/log.txt", results.pop("log", ""))
         user.write(f"{folder}/files/r.json", json.dumps(results))
-        (read := Reported(set(), [])).read_files(user.root / folder / "files")
+        findings, skipped = findings_of(Reading(user.root / folder / "files").read(), [], [])
         own = {"id": f"{name}{seed}", "arguments": [word.format(seed=seed) for word in arguments]}
-        return first.model_copy(update=own | {"findings": read.findings, "skipped": read.skipped})
+        return first.model_copy(update=own | {"findings": findings, "skipped": skipped})
 
     def compared(a, b, arguments=(), **terms):
         record = Comparison.model_construct(kind="fresh", terms=terms, sides=[SimpleNamespace(), SimpleNamespace()])

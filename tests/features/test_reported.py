@@ -15,17 +15,17 @@ async def test_a_pattern_that_would_take_any_number_is_refused(service, bare):
 
 
 async def test_named_variants_stay_apart_and_keep_chooses_for_memory(user, service):
-    user.write("train.py", "import sys; open('m.csv', 'w').write(f'lr,val_acc\\n1,{sys.argv[1]}')")
+    user.write("train.py", "import sys; open('m.csv', 'w').write(f'gain,val_acc\\n1,{sys.argv[1]}')")
     await service.run("train.py", arguments=["0.1"])
     await service.run("train.py", arguments=["0.2"], name="wide", why="Is <b> *wider* better?", keep=["val_*"])
     typo = await service.run("train.py", arguments=["0.3"], name="deep", keep=["val_ac"])
 
     deep, wide, plain = [line for line in user.read("MEMORY.md").splitlines() if line.startswith("- ")]
     assert "gpu-train.md" in plain
-    assert "`lr` 1" in plain
+    assert "`gain` 1" in plain
     assert "gpu-wide.md" in wide
     assert "`val_acc` 0.2" in wide
-    assert "`lr`" not in wide
+    assert "`gain`" not in wide
     assert r"&lt;b> \*wider\*" in wide
-    assert "`lr`" not in deep
+    assert "`gain`" not in deep
     assert "Did you mean 'val_acc'" in typo.warnings[0].text

@@ -76,8 +76,8 @@ def test_a_linked_package_goes_along_and_results_come_first_wherever_they_were_w
 
     run = user.json("run", "job/job.py")
 
-    assert next(iter(values(run).items())) == ("tok_s", 7)
-    assert len(run["findings"]) == 501
+    assert values(run) == {"tok_s": 7}
+    assert [(skip["name"], skip["code"]) for skip in run["skipped"]] == [("a_vocab.json", "data_file")]
     assert sorted(os.listdir(user.root / run["dir"] / "files")) == ["a_vocab.json", "out"]
 
 

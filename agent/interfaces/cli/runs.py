@@ -2,21 +2,24 @@
 
 import sys
 from collections.abc import Iterator, Sequence
+from datetime import timedelta
 from typing import Any
 
 import click
 
 from agent.core.messages import in_lang, legend
 from agent.core.replies import NOT_A_FILE
-from agent.core.run import Run, State, money, total_cost
+from agent.core.run import Latest, Run, State, money, total_cost
 from agent.core.text import counted, decode, duration
 from agent.interfaces.cli.options import detach_option, given, host_option, run_id_argument, spec_options
 from agent.interfaces.cli.output import MAX_SHOWN, caution, labelled, next_step, say, say_omitted, table
 from agent.interfaces.cli.session import Session, command, print_json
 from agent.notes.export import findings_csv
-from agent.notes.render import doubt, figure, spread
+from agent.notes.render import doubt, figure, reached, spread
+from agent.results.findings import better_bests, headlines
+from agent.results.stored import load_results
 from gpuexp.signature import as_typed
-from gpuexp.units import quantity
+from gpuexp.units import digits, quantity
 
 MAX_FILES_SHOWN = 12
 _FITS = {"fits": "Fits", "tight": "May not fit", "too_large": "Too large", "unknown": "Unknown"}
@@ -171,8 +174,22 @@ async def runs_command(session: Session, limit: int | None, as_csv: bool) -> Non
 @command
 @run_id_argument
 async def status_command(session: Session, run_id: str) -> None:
-    """Show a run's state and findings. ID is a run's id, its start or its end, or `last`."""
+    """Show a run's state and findings, or its step, latest values and time left.
+
+    ID is a run's id, its start or its end, or `last`.
+    """
     report_run(session, await session.service.status(run_id))
+
+
+@command
+@run_id_argument
+@spec_options(only="metrics keep")
+async def reread_command(session: Session, run_id: str, metrics: dict[str, str], keep: tuple[str, ...]) -> None:
+    """Read a stored run's log and files again, and update its note and MEMORY.md. Nothing is run.
+
+    For a run of a sweep or a comparison, its other runs are read again too.
+    """
+    report_run(session, await session.service.reread(run_id, metrics, keep=keep))
 
 
 @command
@@ -267,6 +284,8 @@ def show_run(session: Session, run: Run) -> None:
     say(f"\n{run.experiment} on {run.device.name}: {run.state}{reason}", fg=colour, bold=True)
     if run.retracted:
         say("This run was retracted, so do not rely on its findings.", fg="yellow")
+    if run.latest:
+        _show_latest(run.latest)
     _show_findings(run)
     _show_advice(run)
     if run.verdict:
@@ -284,20 +303,49 @@ def show_run(session: Session, run: Run) -> None:
     if run.cost is not None:
         length = duration(run.wall_s or 0)
         labelled("Cost", f"{money(run.cost)} ({length} at {run.price_per_hour:g} an hour)")
+    if run.note and (unread := load_results(session.workspace.root / run.dir).unread):
+        labelled(
+            "Unread", f"{counted(len(unread), 'printed line')} may hold results. The note has a --metric for each."
+        )
     if run.note:
         labelled("Note", session.path(run.note))
     say(f"Run:     {run.id}" if run.ended else f"Follow it with: gpu-experiment wait {run.id}")
+
+
+def _show_latest(latest: Latest) -> None:
+    counters = {"step": (latest.step, latest.steps), "epoch": (latest.epoch, latest.epochs)}
+    parts = [
+        f"{name} {digits(at)}" + (f" of {digits(total)}" if total else "")
+        for name, (at, total) in counters.items()
+        if at is not None
+    ]
+    if latest.seconds_left is not None:
+        parts.append(f"about {timedelta(seconds=round(min(latest.seconds_left, 1e9)))} left")
+    if parts:
+        labelled("At", ", ".join(parts))
+    if values := [f"{key} {'NaN' if value is None else digits(value)}" for key, value in latest.values.items()]:
+        labelled("Latest", ", ".join(values))
 
 
 def _show_findings(run: Run) -> None:
     if run.state is State.SUCCEEDED:
         for sentence in run.conclusions:
             say(in_lang(run.lang, sentence.text, sentence.text_zh))
-    if shown := run.findings[:MAX_SHOWN]:
+    findings, bests = headlines(run.findings, run.keep), better_bests(run.findings)
+    if shown := findings[:MAX_SHOWN]:
         say("" if run.state is State.SUCCEEDED else "\nThe run did not succeed, so these values stay out of MEMORY.md:")
-        rows = [(f.key, figure(f, run.lang), f"{spread(f)} {doubt(f)}".strip() or None, f.basis) for f in shown]
-        table(("finding", "value", "quartiles", "basis"), rows)
-        say_omitted(run.findings)
+        rows = [
+            (
+                f"{f.key} ({reached(f)})" if f.is_best else f"{f.key} ({f.label})" if f.label else f.key,
+                figure(f, run.lang),
+                f"{figure(bests[f.key])} {reached(bests[f.key])}" if f.key in bests else None,
+                f"{spread(f)} {doubt(f)}".strip() or None,
+                f.basis,
+            )
+            for f in shown
+        ]
+        table(("finding", "value", "best", "quartiles", "basis"), rows)
+        say_omitted(findings)
         say()
     if any(finding.host_bound for finding in shown):
         say(legend(run.lang), fg="yellow")

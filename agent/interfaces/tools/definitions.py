@@ -68,13 +68,15 @@ class RunArguments(RunSpec, OfScript):
     wait_s: float | None = Field(default=None, ge=0, description="Return after this long; the run continues.")
 
 
-class StatusArguments(Part, OfRun):
+class StatusArguments(Page, OfRun):
+    part: str | None = Field(default=None, description="Only this `truncated` field; or settings, tables or unread.")
     wait_s: float = Field(default=0, ge=0, description="Wait up to this long for the run to end.")
 
 
 class NoteArguments(OfRun):
     lang: Lang | None = None
     commentary: str | None = Field(default=None, max_length=4000, description="What the result means, in plain text.")
+    metrics: dict[str, str] = Field(default={}, description="First read these from the stored log: name to regex.")
 
 
 class MemoryArguments(OfRun):
@@ -126,7 +128,11 @@ async def _wait_up_to(caller: Caller, run_id: str, seconds: float | None) -> Run
     with suppress(TimeoutError):
         async with asyncio.timeout(seconds):
             return await caller.service.wait(run_id, progress=caller.progress)
-    return await caller.service.stored(run_id)
+    run = await caller.service.stored(run_id)
+    with suppress(TimeoutError):  # For its step and latest values.
+        async with asyncio.timeout(_REPLY_S):
+            return await caller.service.status(run_id) if seconds else run
+    return run
 
 
 @TOOLS.add(Effect.SYNCS)  # It makes the host's workdir, and for Docker its container.
@@ -171,6 +177,8 @@ async def fetch_results(caller: Caller, args: FetchArguments) -> ToolReply:
 async def write_note(caller: Caller, args: NoteArguments) -> ToolReply:
     """Step 5. Write an ended run's lab note, or write it again. `commentary` is marked as model-written, and is
     refused unless each figure in it is in this run's findings, tables, parameters or log."""
+    if args.metrics:
+        await caller.service.reread(args.run_id, args.metrics)
     return replies.of_run(await caller.service.write_note(args.run_id, args.lang, commentary=args.commentary))
 
 
@@ -210,12 +218,14 @@ async def list_runs(caller: Caller, args: RunsArguments) -> ToolReply:
 
 @TOOLS.add(Effect.SYNCS)
 async def run_status(caller: Caller, args: StatusArguments) -> ToolReply:
-    """Ask the host how a run is doing. If it has ended, it is also fetched and its note and MEMORY.md written."""
+    """Ask the host how a run is doing. While it runs, `latest` has its step, latest values and seconds left.
+    If it has ended, it is also fetched and its note and MEMORY.md written."""
     run = await caller.service.status(args.run_id, progress=caller.progress)
     if args.wait_s and not run.ended and not run.unreachable and run.placement.accepted:
         run = await _wait_up_to(caller, run.id, args.wait_s)
     if args.part:
         whole = run.model_dump(mode="json", include=set(replies.RUN_FIELDS))
+        whole |= await caller.service.results(run.id, refresh=False)
         return replies.part_of(whole | {"files": await caller.service.files(run.id)}, args.part, args.offset)
     return replies.of_run(run)
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from agent.core.errors import UsageError
 from agent.core.run import Run, State
+from agent.results.findings import better_bests
 from agent.service import Json
 from agent.workflows.studies.compare.record import RECORD, Comparison
 
@@ -85,6 +86,13 @@ def of_run(run: Run, files: list[str] | None = None) -> ToolReply:
     else:
         step = "The note and MEMORY.md are written. Report the findings; call read for the note's tables."
     whole = run.model_dump(mode="json", include=set(RUN_FIELDS))
+    bests = better_bests(run.findings)
+    for entry in whole["findings"]:  # So that the best is not lost when the list is cut.
+        if best := bests.get(entry["key"]):
+            entry["best"] = best.model_dump(include={"value", "step", "axis"})
+        for key in ("source", "line", "label", "step", "axis"):
+            if entry[key] is None:
+                del entry[key]
     whole["gates"].sort(key=lambda gate: gate["passed"])  # Failures first.
     whole["checks"].sort(key=lambda check: (not check["action"], check["status"] == "PASS"))
     limits = {"findings": MAX_FINDINGS, "gates": MAX_GATES, "checks": MAX_CHECKS, "advice": MAX_ADVICE}
@@ -92,6 +100,7 @@ def of_run(run: Run, files: list[str] | None = None) -> ToolReply:
         "next": step,
         "run_id": run.id,
         **{key: whole[key][: limits[key]] if key in limits else whole[key] for key in RUN_FIELDS},
+        **({"latest": run.latest.model_dump()} if run.latest else {}),
         "unreachable": run.unreachable,
         "files": files,
         "truncated": [key for key, limit in limits.items() if len(whole[key]) > limit],

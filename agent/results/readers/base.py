@@ -1,55 +1,98 @@
-"""What a reader is given and what it returns."""
+"""What a reader is given, and what it must do."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol, Self
+from typing import ClassVar
 
-from agent.core.messages import Message
-from agent.results.curves import Series
+from agent.core.text import UTF16_BOMS
+from agent.results.model import Results
 
 MAX_LINE_BYTES = 2**16
-MAX_KEY_CHARS = 200
+CHUNK_BYTES = 2**20
 
 
 @dataclass(frozen=True)
-class ReadOptions:
+class Source:
+    name: str
+    path: Path
     max_bytes: int  # The setting `max_result_mib`.
-    patterns: dict[str, str]  # Those of --metric when the log is read, and otherwise empty.
+    earlier: int = 0  # How many of its bytes were there before the run.
 
 
-@dataclass
-class FileResults:
-    values: Iterable[tuple[str, int | float]] = ()  # Each key with its final value.
-    curves: dict[str, Series] = field(default_factory=dict)
-    skipped: list[tuple[str | None, Message]] = field(default_factory=list)  # A key, or None for the file, and why.
+class Reader:
+    """Reads one file, and goes on where it stopped when the file has grown."""
+
+    max_files: ClassVar[int] = 200  # Of one run.
+    appends: ClassVar[bool] = True  # If false, a new reader is made whenever the file changes.
+
+    def __init__(self, source: Source) -> None:
+        self.source, self.offset = source, 0
 
     @classmethod
-    def of_series(cls, found: dict[str, Series], axis: str | None) -> Self:
-        """Make each series a value and a curve. The axis, such as `step`, is only a value, and comes last."""
-        keys = sorted(found, key=lambda key: key == axis)
-        return cls([(key, found[key].last) for key in keys], {key: found[key] for key in keys if key != axis})
+    def accepts(cls, name: str, path: Path) -> bool:
+        raise NotImplementedError
+
+    def advance(self, final: bool) -> None:
+        """Read from `offset` on, and move it. Unless `final`, a record that is cut off is still being written.
+
+        Raise `ValueError`, with the reason, if the rest cannot be read.
+        """
+        raise NotImplementedError
+
+    def results(self) -> Results:
+        """Return all that has been read. This may be called after each `advance`."""
+        raise NotImplementedError
 
 
-class Reader(Protocol):
-    max_files: int  # Of one run.
+class LineReader(Reader):
+    """A reader of text. It skips a line that is too long, and counts it in `too_long`."""
 
-    def accepts(self, path: Path) -> bool:
-        """Return whether to read this file, which is the run's log or one of its outputs."""
+    def __init__(self, source: Source) -> None:
+        super().__init__(source)
+        self.line, self.too_long, self._in_long_line = 1, 0, False
 
-    def read(self, path: Path) -> FileResults:
-        """Read the file. Raise `ValueError`, with the reason, if it is malformed."""
+    def skip_to(self, offset: int) -> None:
+        """Go on from the first line that starts at or after `offset`."""
+        with self.source.path.open("rb") as file:
+            file.seek(self.offset)
+            while self.offset < offset and (chunk := file.read(min(CHUNK_BYTES, offset - self.offset))):
+                self.offset, self.line = self.offset + len(chunk), self.line + chunk.count(b"\n")
+                self._in_long_line = not chunk.endswith((b"\n", b"\r"))
 
+    def lines(self, final: bool) -> Iterator[tuple[bytes, bool]]:
+        """Yield each new line, and whether it has its ending. A carriage return ends one, but is not counted."""
+        with self.source.path.open("rb") as file:
+            if file.read(2) in UTF16_BOMS:
+                yield from self._utf16_lines() if final else ()
+                return
+            file.seek(self.offset)
+            rest = b""
+            while chunk := file.read(CHUNK_BYTES):
+                lines = (rest + chunk).splitlines(keepends=True)
+                rest = b"" if lines[-1].endswith((b"\n", b"\r")) else lines.pop()
+                for line in lines:
+                    self.offset += len(line)
+                    if self._in_long_line or len(line) > MAX_LINE_BYTES:
+                        self.too_long, self._in_long_line = self.too_long + (not self._in_long_line), False
+                    else:
+                        yield line.rstrip(b"\r\n"), True
+                    self.line += line[-1] == 10
+                if len(rest) > MAX_LINE_BYTES:
+                    self.too_long += not self._in_long_line
+                    self.offset, self._in_long_line, rest = self.offset + len(rest), True, b""
+            if rest and not self._in_long_line and (final or self.is_whole(rest)):
+                self.offset += len(rest)
+                yield rest, False
 
-def last_lines(path: Path, max_bytes: int) -> Iterator[bytes]:
-    """Yield the lines in a file's last `max_bytes`, in flat memory. A carriage return ends a line too."""
-    with path.open("rb") as file:
-        cut, rest = file.seek(max(path.stat().st_size - max_bytes, 0)) > 0, b""
-        while chunk := file.read(2**20):
-            *lines, rest = (rest + chunk).replace(b"\r", b"\n").split(b"\n")
-            yield from (line for line in lines[cut:] if line and len(line) <= MAX_LINE_BYTES)
-            cut = cut and not lines
-            if len(rest) > MAX_LINE_BYTES:
-                cut, rest = True, b""
-        if rest and not cut:
-            yield rest
+    def is_whole(self, line: bytes) -> bool:
+        """Return whether a line that has no ending yet will not grow."""
+        return False
+
+    def _utf16_lines(self) -> Iterator[tuple[bytes, bool]]:
+        with self.source.path.open(encoding="utf-16", errors="replace") as file:
+            self.line = 1
+            while line := file.readline(MAX_LINE_BYTES):
+                yield line.rstrip("\n").encode(), line.endswith("\n")
+                self.line += 1
+        self.offset = self.source.path.stat().st_size

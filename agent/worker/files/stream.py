@@ -7,6 +7,7 @@ import os
 import re
 import stat
 import time
+import zlib
 from collections import Counter
 from itertools import islice
 from pathlib import Path
@@ -20,8 +21,13 @@ from agent.worker.protocol import CHUNK_BYTES, Call
 
 TICK_S, FIRST_TICK_S = 0.02, 0.005  # In its first second, a run is short enough for a tick to matter.
 MAX_DELETED = 1000
-RESULT_SUFFIXES, RESULT_WORDS = (".json", ".jsonl", ".ndjson", ".csv", ".tsv"), "(?i)result|metric|summary|score|结果"
-LARGEST_RESULT_BYTES = 64 * 2**20
+RESULT_WORDS = "(?i)result|metric|summary|score|结果"
+DATA_FILE = r"(?i)predictions?|submission|vocab|tokeni[sz]er|(special|added)_tokens|^samples_|\.index\.json$"
+APPENDED_SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".log", ".txt", ".md", ".out")
+_EVENTS = r"tfevents[^/]*$|\.wandb$"
+_RESULTS = r"(?i)\.(jsonl?|ndjson|[ct]sv)$|(hparams|config|args|overrides)\.yaml$|(^|/)training\.log$"
+LARGEST_RESULT_BYTES, LARGEST_LIVE_JSON_BYTES = 64 * 2**20, 32 * 2**20
+FINGERPRINT_BYTES = 2**15
 SLOW_TICK_S = 0.25  # A cluster's file system is everyone's, and a queue may hold hundreds of runs.
 
 
@@ -70,8 +76,68 @@ def _send_files(folder: RunFolder, status: dict[str, Any], sender: _Sender, have
         "left_count": len(left),
         "outside": sorted({name.partition("/")[0] for name in outputs.outside(folder)})[:MAX_LISTED],
         "deleted": deleted,
+        "appended": _appended(folder, files),
         "links": dict(islice(outputs.links(folder, files).items(), MAX_DELETED)),
     }
+
+
+def fingerprint(path: Path, size: int) -> int:
+    """Return a checksum of both ends of a file's first `size` bytes, which tells an addition from a rewrite."""
+    with path.open("rb") as file:
+        start = file.read(min(size, FINGERPRINT_BYTES))
+        file.seek(max(size - FINGERPRINT_BYTES, 0))
+        return zlib.crc32(start + file.read(min(size, FINGERPRINT_BYTES)))
+
+
+def fingerprints(stamps: Stamps) -> Stamps:
+    """Return the size and fingerprint of each of these files that a run may add rows to."""
+    found = {}
+    for name in islice((name for name in stamps if name.lower().endswith(APPENDED_SUFFIXES)), MAX_DELETED):
+        with contextlib.suppress(OSError):
+            found[name] = [stamps[name][1], fingerprint(Path(name), stamps[name][1])]
+    return found
+
+
+def _appended(folder: RunFolder, files: dict[str, Path]) -> dict[str, int]:
+    """Return the earlier size of each collected file that the run only added to."""
+    before, found = folder.read("fingerprints.json") or {}, {}
+    for name, path in files.items() if before else ():
+        if path.is_relative_to(folder.collected):
+            size, checksum = before.get(f"/{path.relative_to(folder.collected)}", (0, 0))
+            if 0 < size < path.stat().st_size and fingerprint(path, size) == checksum:
+                found[name] = size
+    return found
+
+
+def grown(call: Call, workdir: str, run_id: str, have: Stamps, max_bytes: int, max_files: int) -> None:
+    """Send what a running script's result files have gained. `have` has the size and fingerprint of each copy."""
+    folder = RunFolder.of(workdir, run_id)
+    if not folder.find_order():
+        return
+    files = outputs.readable({**outputs.uncollected(folder, {"state": "running"}), **outputs.written(folder)})
+    found, states = [], set()
+    for name, path in files.items():
+        if re.search(f"{_RESULTS}|{_EVENTS}", name) and not re.search(DATA_FILE, path.name):
+            with contextlib.suppress(OSError):
+                found.append((path.lstat(), name, path))
+    for status, name, path in sorted(found, key=lambda file: -file[0].st_mtime_ns):
+        is_large = name.endswith(".json") and status.st_size > LARGEST_LIVE_JSON_BYTES
+        if not stat.S_ISREG(status.st_mode) or is_large or _pattern(name) in states:
+            continue
+        if path.name == "trainer_state.json":  # The newest has the whole history.
+            states.add(_pattern(name))
+        max_files -= name not in have
+        with contextlib.suppress(OSError):
+            size, checksum = have.get(name, (0, 0))
+            offset = size if size <= status.st_size and fingerprint(path, size) == checksum else 0
+            with path.open("rb") as file:
+                file.seek(offset)
+                while name in have or max_files >= 0:
+                    chunk = file.read(min(CHUNK_BYTES, status.st_size - offset, max_bytes))
+                    if not chunk or call.stopped.is_set():
+                        break
+                    call.emit("grown", chunk, name=name, offset=offset)
+                    offset, max_bytes = offset + len(chunk), max_bytes - len(chunk)
 
 
 def end_of_log(call: Call, workdir: str, run_id: str, most_bytes: int) -> None:
@@ -122,7 +188,7 @@ def _pattern(name: str) -> str:
 
 def _rank(name: str, size: int, alike: Counter[str]) -> tuple[int, ...]:
     """Files that can give findings come first, those with few like them before the rest. Then the small ones."""
-    if name.lower().endswith(RESULT_SUFFIXES) and size <= LARGEST_RESULT_BYTES:
+    if (re.search(_RESULTS, name) and size <= LARGEST_RESULT_BYTES) or re.search(_EVENTS, name):
         return 0, alike[_pattern(name)], not re.search(RESULT_WORDS, name), name.count("/"), size
     return 1, size
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from agent.core.errors import UsageError
 from agent.core.files import locked, write_atomically
-from agent.core.run import Run
+from agent.core.run import Finding, Run
 from agent.core.store import RunStore
 from agent.core.workspace import Workspace
 from agent.notes.blocks import read_block, write_block
@@ -148,8 +148,16 @@ def _back_up(blocks: dict[Path, str], workspace: Workspace) -> str:
 
 def _restore(run: Run, store: RunStore) -> bool:
     """Read a run's findings again from its output, and store them if they match its seal."""
-    findings, _, _ = read_findings(run, store.folder(run.id))
-    if run.model_copy(update={"findings": findings}).findings_digest != run.seal:
-        return False
-    store.update(run.id, lambda stored: setattr(stored, "findings", findings))
-    return True
+    read = read_findings(run, store.folder(run.id))[0]
+    # An earlier release chose other findings from the same output, so also try only the values of those that it has.
+    values = {finding.key: finding.value for finding in read}
+    same_keys = [one.model_copy(update={"value": values.get(one.key, one.value)}) for one in run.findings]
+    for findings in (read, same_keys):
+        if run.model_copy(update={"findings": findings}).findings_digest == run.seal:
+            store.update(run.id, partial(_set_findings, findings))
+            return True
+    return False
+
+
+def _set_findings(findings: list[Finding], run: Run) -> None:
+    run.findings = findings

@@ -28,6 +28,7 @@ from agent.core.text import END_NAME
 from agent.core.workspace import Workspace
 from agent.notes import render
 from agent.notes.blocks import read_block, write_block
+from agent.results.stored import RESULTS_FILE
 from agent.workflows.audit.inspection import notebook_files
 
 BLOCK_BYTES, OVERLAP_BYTES = 4 * 2**20, 2**14
@@ -54,6 +55,7 @@ def scrub(store: RunStore, write: bool) -> list[Path]:
         folder, known = store.folder(run.id), shared + printed_forms(values)
         streams = dict.fromkeys(("log.txt", END_NAME, "job.sh"), known) | {"records.jsonl": shared}
         found += [folder / name for name, its in streams.items() if _scrub_log(folder / name, as_printed(its), write)]
+        found += [folder / RESULTS_FILE] if _scrub_record(folder / RESULTS_FILE, known, write, typed=False) else []
         if _scrubbed(run, known) != run:
             found.append(folder / "run.json")
             if write:
@@ -121,11 +123,11 @@ def _scrub_block(path: Path, known: list[str], write: bool) -> bool:
     return False
 
 
-def _scrub_record(path: Path, known: list[str], write: bool) -> bool:
+def _scrub_record(path: Path, known: list[str], write: bool, typed: bool = True) -> bool:
     with suppress(FileNotFoundError, ValueError, RecursionError):
         text = path.read_text("utf-8")
         before = json.loads(text) if path.suffix == ".json" else text
-        after = masked(before, known, typed=True) if path.suffix == ".json" else _masked_page(text, known)
+        after = masked(before, known, typed) if path.suffix == ".json" else _masked_page(text, known)
         if after != before and write:
             write_atomically(path, json.dumps(after, indent=1) + "\n" if path.suffix == ".json" else after)
         return bool(after != before)

@@ -15,7 +15,7 @@ from agent.core.workspace import Workspace
 from agent.notes.blocks import Block, Render, write_block
 from agent.notes.memory import History
 from agent.notes.notebook import OWN_SECTION, Notebook
-from agent.notes.plots import MAX_LINES, Points, draw_lines, is_number
+from agent.notes.plots import MAX_LINES, OFF_SCALE, Points, draw_lines, is_number
 from agent.results.records import Cell, Plot
 from agent.workflows.studies import inputs
 from agent.workflows.studies.sweep import results
@@ -126,7 +126,8 @@ def columns(sweep: Sweep) -> list[Finding]:
     values: dict[str, set[float]] = {}
     for finding in (finding for _, run in done for finding in run.findings):
         values.setdefault(finding.key, set()).add(finding.value)
-    return sorted(results.findings(done), key=lambda one: (one.key != key, len(values[one.key]) < 2))[:MAX_COLUMNS]
+    shown = [one for one in results.findings(done) if not one.is_best or one.key == key]
+    return sorted(shown, key=lambda one: (one.key != key, len(values[one.key]) < 2))[:MAX_COLUMNS]
 
 
 def _path(workspace: Workspace, record: Record) -> Path:
@@ -148,7 +149,9 @@ def _drawings(sweep: Sweep) -> dict[str, tuple[dict[str, Points], Plot]]:
     for number, finding in enumerate(columns(sweep)[:MAX_PLOTS], 1):
         lines = _lines(done, x, finding.key) if x else {}
         if x and len({cell.value for line in lines.values() for _, cell in line}) > 1:
-            drawn[f"{number}.png"] = lines, Plot(x=x, y=[finding.key], by=None, log="x" if _is_wide(spans[x]) else "")
+            sizes = [float(cell.value or 0) for line in lines.values() for _, cell in line]
+            log = "x" * _is_wide(spans[x]) + "y" * (0 < OFF_SCALE * min(sizes) < max(sizes))  # A point may diverge.
+            drawn[f"{number}.png"] = lines, Plot(x=x, y=[finding.key], by=None, log=log)
     if curves := sweep.scaling:
         drawn[_SCALING] = _scaling_lines(curves), Plot(x="gpus", y=["speedup"], by="gpus", log="")
     return drawn

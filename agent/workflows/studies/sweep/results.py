@@ -16,7 +16,10 @@ from agent.core.settings import Lang
 from agent.core.spec import RunSpec
 from agent.core.store import RunStore
 from agent.core.workspace import Workspace
+from agent.results.failures import divergence
 from agent.results.findings import Direction, direction, implied_by, is_speed
+from agent.results.keys import BEST, Kind, meaning
+from agent.results.model import converted
 from agent.workflows.studies.sweep.grid import Point
 from gpuexp.signature import as_typed
 
@@ -82,7 +85,8 @@ def findings(done: Done) -> list[Finding]:
 def objective(done: Done, wanted: str | None) -> Objective | None:
     """`wanted` is KEY, KEY:min or KEY:max. Without it, the first finding that has a direction."""
     if wanted is None or not done:
-        found = next((Objective(one.key, better) for one in findings(done) if (better := direction(one))), None)
+        last = (one for one in findings(done) if not one.is_best or one.key in done[0][1].keep)
+        found = next((Objective(one.key, better) for one in last if (better := direction(one))), None)
         # Where every point diverged, the fastest is no winner.
         return None if found and found.key == "wall_time" and all(_diverged(run) for _, run in done) else found
     key, _, word = wanted.rpartition(":")
@@ -100,6 +104,14 @@ def objective(done: Done, wanted: str | None) -> Objective | None:
 def _diverged(run: Run) -> bool:
     """Whether a finding that might have ranked it is not finite."""
     return any(skip.not_finite and implied_by(skip.name) for skip in run.skipped)
+
+
+def _ended_badly(one: Ranked) -> bool:
+    """Whether a script's quality is from before its loss, or that series itself, turned NaN."""
+    if one.finding.source is None or meaning(one.finding.key)[0] not in (Kind.QUALITY, Kind.LOSS):
+        return False
+    lost = [skip.name for skip in one.run.skipped if skip.not_finite]
+    return one.finding.key.removesuffix(BEST) in lost or divergence(one.run, []) is not None
 
 
 def speed(done: Done, chosen: Objective | None) -> Objective | None:
@@ -248,7 +260,11 @@ class Sweep:
         if not (by := self.objective):
             return []
         ranked = [Ranked(point, run, finding) for point, run in self.done if (finding := by.of(run))]
-        return sorted(ranked, key=lambda one: one.finding.value, reverse=by.better == "higher")
+        ranked = [one for one in ranked if not _ended_badly(one)]
+        unit = ranked[0].finding.unit if ranked else ""
+        return sorted(
+            ranked, key=lambda one: converted(one.finding.value, one.finding.unit, unit), reverse=by.better == "higher"
+        )
 
     @property
     def gaps(self) -> list[Gap]:

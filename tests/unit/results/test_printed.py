@@ -1,0 +1,89 @@
+"""What a script prints is read with no pattern where it is unambiguous, and otherwise offered."""
+
+import pytest
+
+from support.reading import read
+
+TQDM = "\rEpoch {}:  50%|█████     | {}/2 [00:01<00:01,  3.1it/s, loss={}, lr=0.1]"
+
+
+@pytest.mark.parametrize(
+    ("log", "values"),
+    [
+        ("iter 10: loss 3.1, time 1.2s\niter 20: loss 2.31, time 41ms", {"loss": 2.31, "time": 0.041}),
+        ("step 0: train loss 4.2, val loss 4.3\nstep 9: train loss 1.2, val loss 1.3", {"val_loss": 1.3, "train_loss": 1.2}),
+        ("Epoch 1/2\n-----\ntrain Loss: 0.5 Acc: 0.7\nval Loss: 0.4 Acc: 0.8", {"val_acc": 0.8, "val_loss": 0.4, "train_loss": 0.5, "train_acc": 0.7}),
+        ("Train Epoch: 1 [640/60000 (1%)]\tLoss: 0.12\nTest set: Average loss: 0.03, Accuracy: 9897/10000 (99%)", {"test_accuracy": 99, "test_average_loss": 0.03, "train_loss": 0.12}),
+        ("2025-01-02 03:04:05,678 - train - INFO - epoch=1 loss=2.7e-05 | 1,204.5 tok/s", {"loss": 2.7e-05, "tok/s": 1204.5}),
+        ("第1轮 损失：0.9，验证准确率：80%\n第2轮 损失：0.5，验证准确率：93.5%", {"验证准确率": 93.5, "损失": 0.5}),
+        ("{'loss': tensor(0.9), 'step': 1}\n{'loss': tensor(0.8, device='cuda:0'), 'step': 2}", {"loss": 0.8}),
+        ('Namespace(lr=0.1, top=3)\nresults: {\n  "f1": 0.5,\n  "seed": 1\n}', {"f1": 0.5}),
+        (TQDM.format(1, 1, 0.9) + TQDM.format(1, 2, 0.8) + TQDM.format(2, 1, 0.7), {"loss": 0.7}),
+        ("epoch 1 val_acc 0.9\nepoch 2 val_acc 0.8\nSaving model with val_acc 0.9\nBest epoch: 1, val_acc: 0.9", {"val_acc": 0.8, "best.val_acc": 0.9}),
+        ("naive: 3.2 ms\ntiled: 1.1 ms", {"naive": 3.2, "tiled": 1.1}),
+        ("batch=1 latency=2ms\nbatch=8 latency=5ms", {"latency": 5}),
+        ("model=a acc=0.9\nmodel=b acc=0.7", {"a.acc": 0.9, "b.acc": 0.7}),
+        ("fold 1 epoch 1 loss 3\nfold 2 epoch 1 loss 4", {"fold=1.loss": 3, "fold=2.loss": 4}),
+        ("step 1 loss 0.5\nstep 2 loss N/A", {}),
+        ("Step 1: Load the data\nLoaded 5000 samples\nPython 3.11.7\nworkers ready\nport 8080\nport 8081", {}),
+    ],
+)  # fmt: skip
+def test_lines_of_names_and_numbers_are_read(tmp_path, log, values):
+    assert list(read(tmp_path, log=log).values.items()) == list(values.items())
+
+
+@pytest.mark.parametrize(
+    ("log", "values", "rows"),
+    [
+        ("| kernel | ms |\n|---|--:|\n| naive | 3.5 |\n| **tiled** | 1.5 |", {"naive.ms": 3.5, "tiled.ms": 1.5}, 2),
+        ("┏━━━┳━━━┓\n┃ Test metric ┃ DataLoader 0 ┃\n┡━━━╇━━━┩\n│ test_acc │ 0.9 │\n└───┴───┘", {"test_acc": 0.9}, 1),
+        ("批大小    延迟(ms)   吞吐量\n--------\n1      2.5    400\n8      5.0    1,600", {"吞吐量": 1600, "延迟(ms)": 5}, 2),
+        ("        M  Torch (GB/s)\n0   256.0   1.5\n1  1024.0   2.5", {"Torch (GB/s)": 2.5}, 2),
+        ("batch   ms    tok/s\n1   2.5   40\nUserWarning: slow\n2   OOM", {}, 2),
+        ("name      time   speedup\neager   3.0 ms\ngraph   1.0 ms      3.0x", {"graph.speedup": 3, "eager.time": 3, "graph.time": 1}, 2),
+        ("epoch loss acc\n1 0.9 0.5\n2 0.4 0.7", {"acc": 0.7, "loss": 0.4}, 2),
+    ],
+)  # fmt: skip
+def test_a_printed_table_is_kept_whole_and_its_rows_give_findings(tmp_path, log, values, rows):
+    reported = read(tmp_path, log=f"Warming up\n{log}\nAll done in 3 rounds\n")
+
+    assert reported.values == values
+    assert [len(table.rows) for table in reported.results.tables] == [rows]
+
+
+def test_two_tables_with_the_same_columns_are_told_apart_by_their_titles(tmp_path):
+    log = "".join(f"=== {name} ===\nsize   ms\n1   1\n2   {ms}\n\n" for name, ms in (("FP16", 2), ("FP32", 4)))
+
+    found = [(f.key, f.value, f.label, f.line) for f in read(tmp_path, log=log).findings]
+
+    assert found == [("fp16.ms", 2, "size=2", 4), ("fp32.ms", 4, "size=2", 9)]
+
+
+def test_training_and_evaluation_share_the_steps_and_a_best_keeps_its_line(tmp_path):
+    log = "".join(
+        f"Epoch [{epoch}/2], Step [5/10], Loss: 3\nEpoch [{epoch}/2], Step [10/10], Loss: 2\nval_loss: {epoch}\n"
+        for epoch in (1, 2)
+    )
+
+    reported = read(tmp_path, log=log)
+
+    assert [step for step, _ in reported.points("loss")] == [5, 10, 15, 20]
+    assert reported.points("val_loss") == [(10, 1), (20, 2)]
+    assert {f.key: f.line for f in reported.findings if "val" in f.key} == {"val_loss": 6, "val_loss.best": 3}
+
+
+@pytest.mark.parametrize(
+    ("log", "value"),
+    [
+        ("The model got 0.93 on the held-out set", 0.93),
+        ("Testing small\nlatency: 3.5 ms\nTesting large\nlatency: 7.5 ms", 7.5),
+        ("模型在测试集上的结果是 0.88", 0.88),
+    ],
+)
+def test_an_ambiguous_line_stays_unread_and_the_offered_pattern_reads_it(tmp_path, log, value):
+    reported = read(tmp_path, log=log)
+    (offer,) = reported.results.unread
+    name, _, pattern = offer.metric.partition("=")
+
+    assert reported.values == {}
+    assert read(tmp_path, log=log, patterns={name: pattern}).values == {name: value}
