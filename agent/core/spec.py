@@ -60,7 +60,7 @@ class RunSpec(Strict):
         max_length=20,
     )
     metrics: dict[str, Text] = _option(
-        "--metric NAME=REGEX", "Read a named number from the log with a regex.", {}, result=True, max_length=20
+        "--metric NAME=REGEX", "Read a number that is not recognised, with a regex.", {}, result=True, max_length=20
     )
     keep: list[Text] = _option("--keep KEY", "Which findings go in MEMORY.md; globs work.", [], max_length=MAX_KEPT)
     profile: Literal["torch", "values", "nsys", "ncu"] | None = _option(
@@ -147,8 +147,9 @@ class RunSpec(Strict):
         return {name: getattr(self, name) for name, option in self.options().items() if option.affects_result}
 
     def diff(self, other: Self) -> list[str]:
-        """The fields in which the two fingerprints differ."""
-        return [name for name, value in self.fingerprint().items() if value != getattr(other, name)]
+        """The fields in which the two fingerprints differ. Further metrics, which `reread` may add, lose nothing."""
+        differing = [name for name, value in self.fingerprint().items() if value != getattr(other, name)]
+        return [name for name in differing if name != "metrics" or not other.metrics.items() <= self.metrics.items()]
 
     def command_line(self) -> list[str]:
         """The options as they would be typed, without secrets. They end with the script's arguments."""

@@ -31,8 +31,8 @@ _WITH_COMMA = re.compile(r"[-+]?(?:[1-9]\d{0,2}(?:\.\d{3})+|\d+)(?:,\d+)?(?:[eE]
 _SPREAD = re.compile(r" ?(?:±|\+/?-) ?[\d.,e-]+| \([-+±]?[\d.,e]+ ?[%x]?\)")
 _NOT_FINITE = re.compile(r"(?i)[-+]?(nan(\(\w*\))?|inf(inity)?|1\.#(inf|ind|qnan)\d*)")
 _MISSING = re.compile(
-    r"(?i)oom|n/?a|#n/a|<na>|(?-i:None)|null|[-–—]+|#\w+[/!?]\S*|(cuda )?out of memory.*|fail(ed)?|error.*|timeout|skip(ped)?"
-    r"|显存不足|失败|跳过"
+    r"(?i)oom|n/?a|#n/a|<na>|(?-i:None)|null|[-–—]+|#\w+[/!?]\S*|(cuda )?out of memory.*"
+    r"|fail(ed)?|error.*|timeout|skip(ped)?|显存不足|失败|跳过"
 )
 
 

@@ -113,7 +113,7 @@ class DelimitedReader(LineReader):
         for line, ended in self.lines(final):
             if b"\0" in line:
                 raise ValueError(f"line {self.line} is binary, or UTF-16 with no byte-order mark; write it as UTF-8")
-            if not self._first_line and self.offset > self.source.earlier:
+            if not self._first_line and (self.offset > self.source.earlier or not self.source.earlier):
                 self._first_line = self.line
             text = decode(line)
             if self._quoted or (text.count('"') % 2 and re.search(r'(^|[,;\t])"', text)):

@@ -86,7 +86,7 @@ class Grid:
                 if cells and (any(map(_is_number, cells)) or (self.is_ruled and _BARS.search(line))):
                     return cells
         self.columns = options[0]
-        cells = self.cells(line) if self.is_ruled and _is_heading(self.columns) else None
+        cells = self.cells(line) if (self.is_ruled or len(self.columns) > 2) and _is_heading(self.columns) else None
         self.columns = self.columns if cells else []
         return cells
 

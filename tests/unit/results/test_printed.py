@@ -11,15 +11,30 @@ TQDM = "\rEpoch {}:  50%|█████     | {}/2 [00:01<00:01,  3.1it/s, loss
     ("log", "values"),
     [
         ("iter 10: loss 3.1, time 1.2s\niter 20: loss 2.31, time 41ms", {"loss": 2.31, "time": 0.041}),
-        ("step 0: train loss 4.2, val loss 4.3\nstep 9: train loss 1.2, val loss 1.3", {"val_loss": 1.3, "train_loss": 1.2}),
-        ("Epoch 1/2\n-----\ntrain Loss: 0.5 Acc: 0.7\nval Loss: 0.4 Acc: 0.8", {"val_acc": 0.8, "val_loss": 0.4, "train_loss": 0.5, "train_acc": 0.7}),
-        ("Train Epoch: 1 [640/60000 (1%)]\tLoss: 0.12\nTest set: Average loss: 0.03, Accuracy: 9897/10000 (99%)", {"test_accuracy": 99, "test_average_loss": 0.03, "train_loss": 0.12}),
-        ("2025-01-02 03:04:05,678 - train - INFO - epoch=1 loss=2.7e-05 | 1,204.5 tok/s", {"loss": 2.7e-05, "tok/s": 1204.5}),
+        (
+            "step 0: train loss 4.2, val loss 4.3\nstep 9: train loss 1.2, val loss 1.3",
+            {"val_loss": 1.3, "train_loss": 1.2},
+        ),
+        (
+            "Epoch 1/2\n-----\ntrain Loss: 0.5 Acc: 0.7\nval Loss: 0.4 Acc: 0.8",
+            {"val_acc": 0.8, "val_loss": 0.4, "train_loss": 0.5, "train_acc": 0.7},
+        ),
+        (
+            "Train Epoch: 1 [640/60000 (1%)]\tLoss: 0.12\nTest set: Average loss: 0.03, Accuracy: 9897/10000 (99%)",
+            {"test_accuracy": 99, "test_average_loss": 0.03, "train_loss": 0.12},
+        ),
+        (
+            "2025-01-02 03:04:05,678 - train - INFO - epoch=1 loss=2.7e-05 | 1,204.5 tok/s",
+            {"loss": 2.7e-05, "tok/s": 1204.5},
+        ),
         ("第1轮 损失：0.9，验证准确率：80%\n第2轮 损失：0.5，验证准确率：93.5%", {"验证准确率": 93.5, "损失": 0.5}),
         ("{'loss': tensor(0.9), 'step': 1}\n{'loss': tensor(0.8, device='cuda:0'), 'step': 2}", {"loss": 0.8}),
         ('Namespace(lr=0.1, top=3)\nresults: {\n  "f1": 0.5,\n  "seed": 1\n}', {"f1": 0.5}),
         (TQDM.format(1, 1, 0.9) + TQDM.format(1, 2, 0.8) + TQDM.format(2, 1, 0.7), {"loss": 0.7}),
-        ("epoch 1 val_acc 0.9\nepoch 2 val_acc 0.8\nSaving model with val_acc 0.9\nBest epoch: 1, val_acc: 0.9", {"val_acc": 0.8, "best.val_acc": 0.9}),
+        (
+            "epoch 1 val_acc 0.9\nepoch 2 val_acc 0.8\nSaving model with val_acc 0.9\nBest epoch: 1, val_acc: 0.9",
+            {"val_acc": 0.8, "best.val_acc": 0.9},
+        ),
         ("naive: 3.2 ms\ntiled: 1.1 ms", {"naive": 3.2, "tiled": 1.1}),
         ("batch=1 latency=2ms\nbatch=8 latency=5ms", {"latency": 5}),
         ("model=a acc=0.9\nmodel=b acc=0.7", {"a.acc": 0.9, "b.acc": 0.7}),
@@ -27,7 +42,7 @@ TQDM = "\rEpoch {}:  50%|█████     | {}/2 [00:01<00:01,  3.1it/s, loss
         ("step 1 loss 0.5\nstep 2 loss N/A", {}),
         ("Step 1: Load the data\nLoaded 5000 samples\nPython 3.11.7\nworkers ready\nport 8080\nport 8081", {}),
     ],
-)  # fmt: skip
+)
 def test_lines_of_names_and_numbers_are_read(tmp_path, log, values):
     assert list(read(tmp_path, log=log).values.items()) == list(values.items())
 
@@ -37,13 +52,21 @@ def test_lines_of_names_and_numbers_are_read(tmp_path, log, values):
     [
         ("| kernel | ms |\n|---|--:|\n| naive | 3.5 |\n| **tiled** | 1.5 |", {"naive.ms": 3.5, "tiled.ms": 1.5}, 2),
         ("┏━━━┳━━━┓\n┃ Test metric ┃ DataLoader 0 ┃\n┡━━━╇━━━┩\n│ test_acc │ 0.9 │\n└───┴───┘", {"test_acc": 0.9}, 1),
-        ("批大小    延迟(ms)   吞吐量\n--------\n1      2.5    400\n8      5.0    1,600", {"吞吐量": 1600, "延迟(ms)": 5}, 2),
+        (
+            "批大小    延迟(ms)   吞吐量\n--------\n1      2.5    400\n8      5.0    1,600",
+            {"吞吐量": 1600, "延迟(ms)": 5},
+            2,
+        ),
         ("        M  Torch (GB/s)\n0   256.0   1.5\n1  1024.0   2.5", {"Torch (GB/s)": 2.5}, 2),
         ("batch   ms    tok/s\n1   2.5   40\nUserWarning: slow\n2   OOM", {}, 2),
-        ("name      time   speedup\neager   3.0 ms\ngraph   1.0 ms      3.0x", {"graph.speedup": 3, "eager.time": 3, "graph.time": 1}, 2),
+        (
+            "name      time   speedup\neager   3.0 ms\ngraph   1.0 ms      3.0x",
+            {"graph.speedup": 3, "eager.time": 3, "graph.time": 1},
+            2,
+        ),
         ("epoch loss acc\n1 0.9 0.5\n2 0.4 0.7", {"acc": 0.7, "loss": 0.4}, 2),
     ],
-)  # fmt: skip
+)
 def test_a_printed_table_is_kept_whole_and_its_rows_give_findings(tmp_path, log, values, rows):
     reported = read(tmp_path, log=f"Warming up\n{log}\nAll done in 3 rounds\n")
 
