@@ -74,7 +74,7 @@ class Entry(Stored):
             started_at=run.started_at or run.created_at,
             settings=_settings(run),
             findings=shown,
-            finding_count=len(run.findings),
+            finding_count=len({finding.key for finding in (*headlines(run.findings, run.keep), *shown)}),
             commentary=run.memory_commentary,
             why=None if run.by_model else run.why,  # A model's text may enter MEMORY.md only as checked commentary.
             verified=VerificationSummary.of(run),

@@ -92,14 +92,15 @@ def draw_curves(curves: list[Curve], x_label: str, y_label: str) -> bytes:
         drawn.set_layout_engine("constrained")
         axes = drawn.subplots()
         if high > OFF_SCALE * middle > 0:  # A spike, or a steep start, would flatten the rest.
-            axes.set_yscale(*(["log"] if low > 0 else ["symlog"]), **({} if low > 0 else {"linthresh": middle}))
+            scale: dict[str, Any] = {"value": "log"} if low > 0 else {"value": "symlog", "linthresh": middle}
+            axes.set_yscale(**scale)
         for number, curve in enumerate(curves):
             xs, ys = zip(*((x, max(min(y, 1e100), -1e100)) for x, y in curve.points), strict=True)
             colour, label = COLOURS[number % len(COLOURS)], curve.key[:40]
             label += f" (off the scale, to {max(ys, key=abs):.3g})" if curve in gone else ""
             label += "" if curve.not_finite_from is None else f" (NaN from {digits(curve.not_finite_from)})"
-            style = {"marker": _MARKERS[number % len(_MARKERS)] if len(xs) < 40 else "", "markersize": 4}
-            axes.plot(xs, ys, label=label, color=colour, linewidth=1.3, scaley=curve not in gone, **style)
+            marker = _MARKERS[number % len(_MARKERS)] if len(xs) < 40 else ""
+            axes.plot(xs, ys, label=label, color=colour, linewidth=1.3, marker=marker, markersize=4)
             if curve.not_finite_from is not None:
                 axes.axvline(curve.not_finite_from, color=colour, linestyle=":")
         if gone:

@@ -1,5 +1,6 @@
 """The parts of a note that show what a plain script reported: its findings, curves, tables and settings."""
 
+import re
 import shlex
 from collections.abc import Callable
 from functools import partial
@@ -20,6 +21,7 @@ from gpuexp.units import digits
 MAX_CURVE_PLOTS, MAX_TABLE_PLOTS = 6, 6
 MAX_SAVED_TABLES, MAX_SAVED_ROWS = 30, 60  # A printed table is shown whole.
 MAX_CELL_CHARS = 60
+_LEADING = re.compile(r"(\blr|learning_rate|(\b|train_)batch_size|epochs|max_steps|\bseed)$")
 
 Plotter = Callable[[str, Callable[[], bytes]], list[str]]
 
@@ -41,21 +43,22 @@ def reported_variables(run: Run, folder: Path, plotted: Plotter) -> dict[str, An
 
 def _settings(settings: dict[str, Setting]) -> list[tuple[str, str]]:
     """Put the hyperparameters first, since a library saves a hundred options of its own."""
-    named = sorted(settings.items(), key=lambda pair: (pair[1] is None, not keys.is_setting(pair[0])))
+    named = sorted(
+        settings.items(), key=lambda it: (it[1] is None, not _LEADING.search(it[0]), not keys.is_setting(it[0]))
+    )
     return [(name[:MAX_CELL_CHARS], str(value)[:MAX_CELL_CHARS]) for name, value in named]
 
 
 def _curves(folder: Path, plotted: Plotter) -> list[dict[str, Any]]:
     """Return the curve plots. Curves of one thing on one axis, like train/loss and val_loss, share one."""
     groups: dict[tuple[str, str, str], list[Curve]] = {}
-    for curve in load_curves(folder):
+    for curve in (curve for curve in load_curves(folder) if not keys.is_aside(curve.key)):
         groups.setdefault((keys.without_phase(curve.key), curve.x, curve.unit), []).append(curve)
 
     def moves(curve: Curve) -> bool:
         return len({x for x, _ in curve.points}) > 1 and len({y for _, y in curve.points}) > 1
 
     moving = [(about, curves) for about, curves in groups.items() if any(map(moves, curves))]
-    moving = [(about, curves) for about, curves in moving if not keys.is_aside(curves[0].key)]
     drawn = []
     for number, ((name, x, unit), curves) in enumerate(moving[:MAX_CURVE_PLOTS], 1):
         # The Trainer's one `train_loss` is the mean of the whole run, and not a point of the curve.

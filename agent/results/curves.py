@@ -184,7 +184,7 @@ def save_series(folder: Path, found: Mapping[str, Series]) -> None:
     ]
     header = json.dumps({"format": FORMAT, "series": entries}).encode() + b"\n"
     columns = [column for series in found.values() for column in (series.steps, series.values, series.seconds)]
-    write_atomically(folder / SERIES_FILE, b"".join([header, *map(memoryview, columns)]))
+    write_atomically(folder / SERIES_FILE, b"".join([header, *columns]))
     curves = [_curve(key, series) for key, series in list(found.items())[:MAX_CURVES]]
     curves = [curve for curve in curves if curve.points]
     write_atomically(folder / "curves.json", Curves(curves=curves).model_dump_json() + "\n")

@@ -66,7 +66,11 @@ def better_bests(findings: list[Finding]) -> dict[str, Finding]:
     """Return each best that the last value of its series did not reach, by that series' key."""
     last = {finding.key: finding.value for finding in findings}
     bests = {finding.key.removesuffix(BEST): finding for finding in findings if finding.is_best}
-    return {key: best for key, best in bests.items() if last.get(key, best.value) != best.value}
+    return {
+        key: best
+        for key, best in bests.items()
+        if not math.isclose(last.get(key, best.value), best.value, rel_tol=1e-6)
+    }
 
 
 def last_figures(results: Results) -> Iterator[tuple[str, Figure]]:
@@ -101,7 +105,8 @@ def _is_setting(key: str, figure: Figure, given: dict[str, Setting], is_constant
 
 def findings_of(results: Results, taken: Collection[str], keep: list[str]) -> tuple[list[Finding], list[Skip]]:
     """`taken` are keys in use. Past the limit, only keys that match `keep` become findings."""
-    findings, bests, skipped, left_out = [], [], list[tuple[str, Message]](), list[str]()
+    findings, bests = list[Finding](), list[Finding]()
+    skipped, left_out = list[tuple[str, Message]](), list[str]()
     for own_key, figure in last_figures(results):
         key = own_key.encode(errors="replace").decode()
         key = f"{PurePosixPath(figure.source).stem}.{key}" if key in taken else key

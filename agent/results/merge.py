@@ -204,7 +204,7 @@ class _Merger:
         lines: set[int | None] = set()
         for table in source.tables:
             if source.is_printed and table.line and self._saved:
-                end = min((other.line for other in source.tables if (other.line or 0) > table.line), default=None)
+                end = min((it.line for it in source.tables if it.line and it.line > table.line), default=None)
                 inside = range(table.line, min(end or 2**62, table.line + 2 * len(table.rows) + 3))
                 own = [it for it in source.figures.values() if it.line in inside and number_in(it)]
                 if own and 4 * sum(bool(self._saved_as(it.value)) for it in own) >= len(own) + 1:

@@ -1,7 +1,7 @@
 """What a run's script reported, with secrets taken out: at its end, or so far."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import cached_property
@@ -10,7 +10,7 @@ from typing import Any
 
 from agent.core.placeholders import at_hand
 from agent.core.replies import well_formed
-from agent.core.run import Finding, Latest, Run, Skip
+from agent.core.run import Finding, Latest, Run, Skip, Stored
 from agent.core.secrets import known_secrets, masked
 from agent.core.workspace import Workspace
 from agent.results import keys
@@ -87,7 +87,7 @@ class Reported:
 
     @property
     def stored(self) -> StoredResults:
-        parts = {"tables": self.results.tables[:MAX_TABLES], "unread": self.results.unread}
+        parts: dict[str, Sequence[Stored]] = {"tables": self.results.tables[:MAX_TABLES], "unread": self.results.unread}
         cleaned = {name: self._clean([one.model_dump() for one in each]) for name, each in parts.items()}
         return StoredResults.model_validate({"settings": self.settings, **cleaned})
 

@@ -12,6 +12,7 @@ from support import CHECKOUT, need
 from support.reading import read
 
 pytestmark = pytest.mark.slow
+TRITON = Path(os.environ.get("GPU_EXPERIMENT_TEST_TRITON", "/nonexistent"))
 
 
 @pytest.fixture
@@ -41,7 +42,7 @@ async def test_a_trainers_state_events_and_printed_dicts_are_one_curve(user, ser
     assert [key for key in values if "loss" in key and ".best" not in key] == ["eval_loss", "loss", "train_loss"]
     assert (await service.results(run.id))["settings"]["learning_rate"] == 0.01
     assert "attn_pdrop" not in user.read("MEMORY.md")
-    assert "![eval\\_loss, loss]" in user.read(run.note)
+    assert "![eval_loss, loss]" in user.read(run.note)
     for number, alone in enumerate(("*tfevents*", "log.txt")):
         for key, points in true.items():
             found = part_of(folder, alone, tmp_path / str(number)).points(key)
@@ -117,10 +118,9 @@ async def test_google_benchmark_gives_each_benchmarks_median(run_script):
 
 
 async def test_tritons_report_gives_its_largest_size_and_one_table(user, service, run_script):
-    triton = Path(os.environ.get("GPU_EXPERIMENT_TEST_TRITON", "/nonexistent"))
-    need((triton / "triton").is_dir(), "GPU_EXPERIMENT_TEST_TRITON, as .ci/run sets it")
+    need((TRITON / "triton").is_dir(), "GPU_EXPERIMENT_TEST_TRITON, as .ci/run sets it")
 
-    run, values, _ = await run_script("triton_report.py", "pandas", env={"PYTHONPATH": str(triton)})
+    run, values, _ = await run_script("triton_report.py", "pandas", env={"PYTHONPATH": str(TRITON)})
 
     assert list(values.values())[:-1] == [8.192, 12.288]
     assert run.findings[0].label == "M=4096, N=4096"
