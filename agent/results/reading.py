@@ -143,13 +143,17 @@ class Reading:
             earlier = self._earlier_bytes(source) if path.is_relative_to(self.files) else 0
             file = self._open[path] = _Open(make(replace(source, earlier=earlier)))
         problems = [message("readers.earlier_rows")] if file.reader.source.earlier else []
+        file.fingerprint, found = -1, Results(source.name)
         try:
-            file.reader.advance(final)
-            file.fingerprint = fingerprint(path, file.reader.offset)
-        except (ValueError, RecursionError, OverflowError) as error:
-            file.fingerprint = -1
+            try:
+                file.reader.advance(final)
+                file.fingerprint = fingerprint(path, file.reader.offset)
+            finally:
+                found = file.reader.results()
+        except OSError:
+            raise
+        except Exception as error:  # Whatever a file holds, it costs only itself, and the run is finished.
             problems.append(message("readers.unreadable", error=error))
-        found = file.reader.results()
         file.stamp = stamp
         file.results = replace(found, skipped=[*found.skipped, *((source.name, problem) for problem in problems)])
         return file.results

@@ -33,8 +33,10 @@ async def copy_new(host: HostClient, run: Run, folder: Path, settings: Settings)
     root = folder / FOLDER
 
     def held() -> dict[str, list[int]]:
-        sizes = {name: path.stat().st_size for name, path in list_files(root, [".gitignore"])}
-        return {name: [size, fingerprint(root / name, size)] for name, size in sizes.items()}
+        with suppress(FileNotFoundError):
+            sizes = {name: path.stat().st_size for name, path in list_files(root, [".gitignore"])}
+            return {name: [size, fingerprint(root / name, size)] for name, size in sizes.items()}
+        return {}
 
     have = await asyncio.to_thread(held)
     ends = {name: size for name, (size, _) in have.items()}
@@ -84,6 +86,8 @@ class Followed:
             entry = self._readings.pop(run.id, None) or (threading.Lock(), Reading.of(run, folder, FOLDER))
             self._readings = dict(list(self._readings.items())[1 - MAX_FOLLOWED :]) | {run.id: entry}
         with entry[0]:
+            with suppress(FileNotFoundError):  # Another process may see the run end, and remove the copies.
+                return take(Reported.read(run, folder, entry[1]))
             return take(Reported.read(run, folder, entry[1]))
 
     def forget(self, run_id: str) -> None:

@@ -24,7 +24,7 @@ async def test_a_command_runs_on_a_host_without_torch(user, host, service):
     user.profile(host, python=None if host == "local" else "python3")
     user.write(".gitignore", "build/")
     user.write("build/unused", "")
-    user.write("build/solver", '#!/bin/sh\necho "$@" "$A" "$B"; ls build; echo \'{"n": 3}\' > r.json').chmod(0o755)
+    user.write("build/solver", '#!/bin/sh\necho "$@" "$A" "$B"; ls build; echo \'{"sum": 3}\' > r.json').chmod(0o755)
 
     run = await service.run(command="./build/solver --n 3 | cat", env={"A": "$(a) 'b'"}, setup="export B=2; cd /")
 

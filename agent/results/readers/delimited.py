@@ -8,7 +8,7 @@ from itertools import chain, islice, pairwise, zip_longest
 from pathlib import Path
 
 from agent.core.messages import message
-from agent.core.text import decode
+from agent.core.text import decode, printable
 from agent.results import keys
 from agent.results.cells import UNIT, Mark, mark_of, parse_cell
 from agent.results.model import Results
@@ -62,11 +62,14 @@ def _header_row(rows: list[list[str]]) -> int | None:
     return found
 
 
+def _is_units(cells: list[str]) -> bool:
+    units = [cell.strip("()[]") for cell in cells if cell.strip("-–#")]
+    is_unit = ((UNIT.fullmatch(unit) and len(unit) > 1) or unit in ("s", "%", "x", "W") for unit in units)
+    return bool(units) and (all(is_unit) or all(re.fullmatch(r"[(\[]\D*[)\]]|-?", cell) for cell in cells))
+
+
 def _names(upper: list[str], lower: list[str]) -> list[str]:
     """Join a header of two rows, where the lower row alone does not name the columns."""
-    units = [cell.strip("()[]") for cell in lower if cell]
-    if _filled(upper) >= _filled(lower) and all(UNIT.fullmatch(unit) or unit in "-#" for unit in units):
-        return upper
     counts, names, group = Counter(lower), [], ""
     for above, name in zip_longest(upper, lower, fillvalue=""):
         group = above or group
@@ -115,7 +118,7 @@ class DelimitedReader(LineReader):
                 raise ValueError(f"line {self.line} is binary, or UTF-16 with no byte-order mark; write it as UTF-8")
             if not self._first_line and (self.offset > self.source.earlier or not self.source.earlier):
                 self._first_line = self.line
-            text = decode(line)
+            text = printable(decode(line)) if b"\x1b" in line else decode(line)
             if self._quoted or (text.count('"') % 2 and re.search(r'(^|[,;\t])"', text)):
                 self._quoted.append((text, self.line, ended))
                 text = " ".join(part for part, _, _ in self._quoted)
@@ -144,6 +147,8 @@ class DelimitedReader(LineReader):
             line for at, line in enumerate(head) if not line[0].startswith("#") or (is_commented and at == first - 1)
         ]
         rows = [_cells(text.lstrip("# "), self._delimiter) for text, _, _ in head]
+        for at in [at for at, row in enumerate(rows[:10]) if at and _is_units(row) and not _is_data(rows[at - 1])][:1]:
+            del rows[at], head[at]
         if not any(map(_is_data, rows)):
             return []
         at = _header_row(rows)

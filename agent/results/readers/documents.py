@@ -172,7 +172,7 @@ def load(path: Path, max_bytes: int) -> Any:
     data = path.read_bytes()
     if suffix == ".toml":
         return tomllib.loads(decode(data))
-    if suffix != ".json":
+    if suffix in (".yaml", ".yml"):
         return _load_yaml(data)
     try:
         return json.loads(data, strict=False)  # This also detects UTF-16 with no byte-order mark.
@@ -202,10 +202,9 @@ def _load_yaml(data: bytes) -> Any:
         raise ValueError(f"line {place.line + 1} is not YAML" if place else "it is not YAML") from error
 
 
-def _holds_lines(path: Path) -> bool:
-    """Return whether a file's first line is a whole JSON object, and another follows."""
+def _starts_with(path: Path, pattern: bytes) -> bool:
     with path.open("rb") as file:
-        return bool(re.match(rb"(\xef\xbb\xbf)?\s*\{.*\}[ \t\r]*\n\s*\{", file.read(2**16)))
+        return bool(re.match(rb"(\xef\xbb\xbf)?\s*" + pattern, file.read(2**16)))
 
 
 class DocumentReader(Reader):
@@ -219,7 +218,7 @@ class DocumentReader(Reader):
     def accepts(cls, name: str, path: Path) -> bool:
         file = PurePosixPath(name.lower())
         is_named = _SETTINGS_FILE.fullmatch(file.stem) or re.search(RESULT_WORDS, file.stem)
-        return file.suffix == ".json" or (file.suffix in (".yaml", ".yml") and bool(is_named))
+        return file.suffix in (".json", ".jsonl", ".ndjson") or (file.suffix in (".yaml", ".yml") and bool(is_named))
 
     def advance(self, final: bool) -> None:
         file, results = PurePosixPath(self.source.name), Results(self.source.name)
@@ -250,7 +249,9 @@ class JsonLinesReader(LineReader):
     @classmethod
     def accepts(cls, name: str, path: Path) -> bool:
         name = name.lower()
-        return name.endswith((".jsonl", ".ndjson")) or (name.endswith((".json", ".log", ".txt")) and _holds_lines(path))
+        if name.endswith((".jsonl", ".ndjson")):  # Unless it is one list of objects.
+            return not _starts_with(path, rb"\[\s*\{(?!.*\][ \t\r]*\n\s*\[)")
+        return name.endswith((".json", ".log", ".txt")) and _starts_with(path, rb"\{.*\}[ \t\r]*\n\s*\{")
 
     def advance(self, final: bool) -> None:
         for line, _ in self.lines(final):

@@ -73,11 +73,15 @@ class Grid:
         if _BARS.search(self.header):
             options = [_between_bars(self.header)]
         else:
+            words, is_spaced = line.split(), self.is_ruled or "  " in self.header.strip() or "\t" in self.header
+            if not is_spaced and not (words and words[-1][-1] in "0123456789%x" and all(map(_is_number, words[1:]))):
+                return None  # Most lines of prose end here.
             header = self.header.replace(_COUNTERS, f" {_COUNTERS}")
             options = [[text for text, _, _ in _spans(header)], _words(header)]
-            is_aligned = len(options[0]) > 1 or (self.is_ruled and len(_spans(line)) > 1)
-            if not is_aligned and not all(map(_is_number, line.split())):
-                return None
+            if len(options[0]) < 2 and not (self.is_ruled and len(_spans(line)) > 1):
+                is_labelled = 2 < len(options[1]) == len(words) and any(map(keys.is_measure, options[1][1:]))
+                if not all(map(_is_number, words[is_labelled:])):
+                    return None
         # pandas prints an index, which has no heading.
         for columns in [*options, *(["", *names] for names in options if self.header[0] == " ")]:
             if _is_heading(columns):

@@ -1,16 +1,16 @@
-"""Finds the names of the numbers in one printed line. A loop's lines differ only in numbers, so this is cached."""
+"""Finds the names of the numbers in one printed line."""
 
 import ast
 import json
 import re
 from dataclasses import dataclass, field
-from functools import lru_cache
 from typing import Any
 
 from agent.results import keys
 from agent.results.cells import UNIT, unit_named
 
-MAX_NUMBERS = 100
+MAX_NUMBERS, MAX_KINDS = 100, 5000
+_LIKELY = re.compile("(?i)loss|acc|step|epoch|iter|latency|throughput|损失|准确率|耗时")
 _PROSE = frozenset(
     """a an and are as at be been by for from has have in into is it its of on out over than that the this to using
     was we were will with after before got not no if""".split()  # noqa: SIM905
@@ -121,7 +121,8 @@ class _Parser:
                 setattr(shape, axis, slot)
             return
         self._lead(earlier)
-        if not words and "/" in slot.unit:
+        is_aside = slot.unit == last.unit or (shape.counts and "/" not in slot.unit)  # Such as a running mean.
+        if not words and not is_aside and (keys.is_measure("", slot.unit) or (slot.unit == "x" and shape.values)):
             words, is_delimited = [slot.unit], True
         self._add_value(slot, words, is_delimited)
 
@@ -153,24 +154,53 @@ class _Parser:
         slot.name = f"{shape.phase}_{key}" if is_phased else key
         if not (is_delimited or keys.is_measure(key) or keys.is_size(key) or "/" in slot.unit):
             self._unsure.append(slot)
+        first = shape.values[0] if shape.values and not shape.counts else None
+        if first and keys.is_measure("", first.unit) and not keys.is_measure(first.name) and "/" not in first.name:
+            slot.name = f"{first.name}.{slot.name}"  # In `tiled: 1.1 ms, 120 GB/s`, the first name labels the line.
         shape.values.append(slot)
 
 
-def _without_ordinals(texts: tuple[str, ...]) -> tuple[str, ...]:
-    """Rewrite `第 3 轮` and `第 3/10 轮` as `epoch 3` and `epoch 3/10`."""
+def _with_named_counters(texts: tuple[str, ...]) -> tuple[str, ...]:
+    """Name the counters of `第 3/10 轮`, `200/2983 batches` and `[1, 2000]` as other lines do."""
     plain = list(texts)
+    if len(plain) > 3 and plain[0] == "[" and plain[1].strip() == "," and plain[2].startswith("] "):
+        plain[:2] = "epoch ", " step "
     for at in range(len(plain) - 1):
         noun_at = at + 2 if plain[at + 1].strip() == "/" and at + 2 < len(plain) else at + 1
         if plain[at].rstrip().endswith("第") and (noun := _ORDINAL.match(plain[noun_at])):
             plain[at] = f"{plain[at].rstrip()[:-1]} {'epoch' if noun[1] in ('轮', 'epoch') else 'step'} "
             plain[noun_at] = f" {plain[noun_at][noun.end() :]}"
+        if plain[at].strip() == "/":
+            plain[at + 1] = re.sub(r"^ (batches|steps|iters)\b", "", plain[at + 1])
     return tuple(plain)
 
 
-@lru_cache(4096)
 def shape_of(texts: tuple[str, ...]) -> Shape:
-    """Return what a line's numbers are, given the texts around them. The caller must not change it."""
-    return _Parser(_without_ordinals(texts)).shape if len(texts) <= MAX_NUMBERS else Shape(has_prose=True)
+    """Return what a line's numbers are, given the texts around them."""
+    return _Parser(_with_named_counters(texts)).shape if len(texts) <= MAX_NUMBERS else Shape(has_prose=True)
+
+
+class Shapes:
+    """A loop's lines differ only in their numbers, so each kind is parsed once. Generated text has endless kinds."""
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[str, ...], Shape] = {}
+        self._parsed = 0
+
+    @property
+    def is_choosy(self) -> bool:
+        return self._parsed >= MAX_KINDS
+
+    def of(self, parts: list[str]) -> Shape:
+        """`parts` are a line's texts and numbers in turn. The caller must not change the result."""
+        texts = tuple(parts[::2])
+        if (shape := self._known.get(texts)) is None:
+            is_passed_over = self.is_choosy and (self._parsed >= 5 * MAX_KINDS or not _LIKELY.search("".join(texts)))
+            if len(texts) == 1 or is_passed_over:
+                return Shape()
+            self._parsed += 1
+            shape = self._known[texts] = shape_of(texts)
+        return shape
 
 
 def parse_dict(text: str) -> dict[str, Any] | None:

@@ -23,11 +23,13 @@ def _offer(parts: list[str], at: int, line: int, name: str | None = None) -> Unr
     named, following = keys.words(before), keys.words(after)
     if not named and not following:
         return None
-    known = [word for word in (*reversed(named), *following) if keys.is_measure(word)]
+    known = [word for word in (*reversed(named), *following, *keys.words(parts[0])) if keys.is_measure(word)]
     name = re.sub(r"[^\w./@-]", "_", name or (known[0] if known else "_".join(named[-2:] or following[:1])))[:60]
     # The same words may lead another of its numbers, so take what follows too.
     is_alone = named and sum(part.endswith(before) for part in parts[:-1:2]) == 1
     pattern = _literal(before.lstrip()) + r"([-+.,\de]+)" + ("" if is_alone else _literal(after.rstrip()))
+    if at and keys.words(parts[0]):  # Other lines may differ only in how they start.
+        pattern = f"{_literal(parts[0].strip()[:30])}.*?{pattern}"
     return Unread(
         line=line, text="".join(parts).strip(), metric=f"{'value' if name == 'wall_time' else name}={pattern}"
     )
@@ -53,7 +55,7 @@ class Offers:
                 is_named = any(map(keys.is_measure, keys.words(parts[2 * at])[-4:]))
                 is_reading = re.search(r"\d\.\d", number) or (unit and unit["unit"] in ("%", "ms", "us", "s", "x"))
                 is_reading = is_reading or (is_named and number[-1].isdigit())
-                if at not in read and is_reading and (keys.words(parts[2 * at]) or not is_counted):
+                if at not in read and is_reading and _is_new(keys.words(parts[2 * at]), is_counted):
                     found.append((is_named, _offer(parts, at, line)))
         for key, text, figure in unsure:
             parts = TOKEN.split(text)
@@ -68,6 +70,11 @@ class Offers:
         by_name = {offer.metric.partition("=")[0]: offer for _, offer in reversed(offers[: 4 * MAX_OFFERS])}
         chosen = [offer for _, offer in offers if any(offer is one for one in by_name.values())][:MAX_OFFERS]
         return sorted(chosen, key=lambda offer: offer.line)
+
+
+def _is_new(name: tuple[str, ...], is_counted: bool) -> bool:
+    """Beside a counter, a number with no name is a running mean. `improved from 2 to 1` repeats a series."""
+    return name[-2:] != ("improved", "from") and name != ("to",) and bool(name or not is_counted)
 
 
 def _may_matter(key: str) -> bool:

@@ -19,7 +19,7 @@ from agent.results.readers import bars
 from agent.results.readers.base import LineReader, Source
 from agent.results.readers.documents import SETTINGS_PART, row_of, settings_in
 from agent.results.readers.grids import MAX_TABLES, RULE, Grids
-from agent.results.readers.lines import Shape, Slot, parse_dict, shape_of
+from agent.results.readers.lines import MAX_KINDS, Shape, Shapes, Slot, parse_dict
 from agent.results.readers.log import Patterns
 from agent.results.readers.offers import Offers
 from agent.results.readers.rows import Row, Rows, joined, text_of
@@ -64,7 +64,7 @@ class PrintedReader(LineReader):
         self._settings: dict[str, Setting] = {}
         self._records: dict[tuple[str, ...], tuple[Rows, int]] = {}  # Lines with labels or sizes, by their names.
         self._clock, self._grids, self._offers = Clock(), Grids(source.name), Offers()
-        self._bars = bars.Bars(self._clock)
+        self._bars, self._shapes = bars.Bars(self._clock), Shapes()
         self._open_dict: list[str] = []
         self._job = self._text = ""
         self._breaks = 0
@@ -122,7 +122,7 @@ class PrintedReader(LineReader):
 
     def _read_bar(self, bar: bars.Bar) -> None:
         parts = TOKEN.split(bar.postfix)
-        for name, cell in _values(shape_of(tuple(parts[::2])), parts[1::2]).items():
+        for name, cell in _values(self._shapes.of(parts), parts[1::2]).items():
             is_quality = keys.meaning(name)[0] in (keys.Kind.QUALITY, keys.Kind.LOSS)
             name = f"{bar.phase}_{name}" if bar.phase and is_quality and not keys.phase_of(name) else name
             self._add(name, cell, is_sure=True, replaces=True)
@@ -131,7 +131,7 @@ class PrintedReader(LineReader):
 
     def _read_pairs(self, text: str) -> None:
         parts = TOKEN.split(text)
-        numbers, shape = parts[1::2], shape_of(tuple(parts[::2])) if len(parts) > 1 else Shape()
+        numbers, shape = parts[1::2], self._shapes.of(parts)
         values = _values(shape, numbers)
         is_record = shape.counts or any(map(keys.is_measure, values))
         if not shape.counts:
@@ -189,7 +189,7 @@ class PrintedReader(LineReader):
             self._settings |= settings_in(record) if len(self._settings) < MAX_SERIES else {}
             return
         parts = TOKEN.split(lead)
-        if len(parts) > 1 and (shape := shape_of((*parts[:-1:2], ""))).counts:  # As in `epoch 3: {...}`.
+        if len(parts) > 1 and (shape := self._shapes.of([*parts[:-1], ""])).counts:  # As in `epoch 3: {...}`.
             self._count(shape, parts[1::2], True)
         elif step or epoch:
             self._clock.move(number_in(row.get(step or "")), number_in(row.get(epoch or "")))
@@ -203,7 +203,9 @@ class PrintedReader(LineReader):
     def _record(self, row: Row, counts: bool, prefix: str, is_sure: bool, inner: bool = False) -> list[Series]:
         """Add a line's values to their series; or, if it has a label or a size and no counter, to a table."""
         labels = [name for name, cell in row.items() if isinstance(cell, str)]
-        if not counts and (labels or keys.is_size(next(iter(row), ""))):
+        first = next(iter(row), "")
+        is_sized = keys.is_size(first) and not keys.is_measure("", getattr(row[first], "unit", ""))
+        if not counts and (labels or is_sized):
             measured = [name for name, cell in row.items() if name not in labels and not keys.is_size(name)]
             names = (prefix, *row)
             is_known = is_sure or any(keys.is_measure(name, getattr(row[name], "unit", "")) for name in measured)
@@ -248,7 +250,7 @@ class PrintedReader(LineReader):
         unsure: list[tuple[str, _Seen]] = []
         for key, seen in self._seen.items():
             series, count = seen.series, len(seen.series)
-            is_known = keys.is_measure(key, series.unit)
+            is_known = keys.is_measure(key, series.unit) or series.unit == "x"
             is_many = count >= 20 and keys.meaning(key)[0] in (keys.Kind.QUALITY, keys.Kind.LOSS)
             is_broken = 2 * seen.breaks >= count > 1 and len(set(series.values)) > 1 and not is_many
             if keys.is_setting(key) or keys.is_total(key):
@@ -269,6 +271,8 @@ class PrintedReader(LineReader):
             results.skipped.append((name, message("readers.log_cut", mib=self._limit / 2**20)))
         if len(self._seen) == MAX_SERIES:
             results.skipped.append((name, message("readers.too_many_series", count=MAX_SERIES)))
+        if self._shapes.is_choosy:
+            results.skipped.append((name, message("readers.too_many_kinds", count=MAX_KINDS)))
         if self._grids.left_out:
             results.skipped.append((name, message("readers.too_many_tables", count=MAX_TABLES)))
         return results

@@ -10,14 +10,15 @@ from agent.core.messages import message
 from agent.results import keys
 from agent.results.cells import number_in
 from agent.results.model import MAX_KEYS, MAX_SERIES, Cell, Clock, Figure, Number, Results, Series, Table, figure_of
+from agent.worker.secrets import is_secret
 
 Row = dict[str, Cell]
 MAX_ROWS, MAX_COLUMNS = 1000, 40  # Of a table. More rows are series.
 MAX_CELLS = 200_000
 MAX_LABELS = 100
 _SUMMARY = re.compile(
-    r"(?i)(mean|avg|average|geomean|median|std|stdev|stddev|std dev|min|max|total|sum|overall|best|final)[.:]?"
-    r"|平均值?|均值|标准差|合计|总计"
+    r"(?i)(mean|avg|average|geomean|median|std|stdev|stddev|std dev|min|max|total|sum|overall|best|final)"
+    r"( ?± ?std)?[.:]?|平均值?|均值|标准差|合计|总计"
 )
 _CENTRE = re.compile(r"(?i)mean|avg|average|geomean|median|overall|平均|均值")
 _GROUP = re.compile(r"(?i)fold|seed|trial|run|rank|split|phase|mode|stage|model|method|name|variant|模型|方法")
@@ -177,6 +178,9 @@ class Rows:
 
     def fill(self, results: Results) -> Table | None:
         """Add the series and figures to `results`. Return the table, unless the rows are series or only one."""
+        first = self._rows[0][0] if self._rows else {}
+        if secret := {name: "***" for name, cell in first.items() if is_secret(name, text_of(cell))}:
+            self._rows = [(row | secret, line) for row, line in self._rows]
         measured = [(row, line) for row, line in self._rows if not _summary_label(row)]
         summaries = [(row, line) for row, line in self._rows if _summary_label(row)]
         if not measured and not self._long:
@@ -280,9 +284,9 @@ class _Layout:
         counters = [name for name in numeric if self._counts(name, varying)]
         self.step, self.epoch = keys.axis_among(counters, "step"), keys.axis_among(counters, "epoch")
         self.counter = self.step or self.epoch
-        self.sizes = self._sizes(numeric)
+        self.sizes, fixed = self._sizes(numeric)
         self.labels = self._labels(varying)
-        self.measured = [name for name in numeric if name not in self.sizes and not keys.is_counter(name)]
+        self.measured = [name for name in numeric if name not in (*self.sizes, *fixed) and not keys.is_counter(name)]
         self.measured = [name for name in self.measured if len(rows) == 1 or not keys.is_setting(name)]
         repeats = self.counter and self._distinct([name for name in (self.step, self.epoch) if name]) < len(rows)
         apart = [name for name in varying if repeats and 2 * self._distinct([name]) <= len(rows)]
@@ -316,17 +320,21 @@ class _Layout:
             return False
         return not keys.is_total(name) or (len(self._rows) > 1 and self.rises(name))
 
-    def _sizes(self, numeric: list[str]) -> list[str]:
-        """Return the leading columns that are named like sizes, or else a first one of rising whole numbers."""
+    def _sizes(self, numeric: list[str]) -> tuple[list[str], list[str]]:
+        """Return the leading columns that are named like sizes, or else a first one of rising whole numbers.
+
+        Those that are the same in every row come apart.
+        """
         numeric = [name for name in numeric if not keys.is_counter(name) or keys.is_size(name)]
         leading = list(takewhile(keys.is_size, numeric[:-1]))
         if len(self._rows) < 2 or len(numeric) < 2:
-            return [name for name in leading if not keys.is_setting(name)]
+            return [name for name in leading if not keys.is_setting(name)], []
         first = numeric[0]
         is_whole = all((number := number_in(cell)) is not None and number % 1 == 0 for cell in self._cells[first])
         if not leading and first in self.columns[:2] and is_whole and self.rises(first) and not keys.is_measure(first):
-            return [first] if not self._is_text(self.columns[0]) else []
-        return [name for name in leading if self._distinct([name]) > 1]
+            return [first] if not self._is_text(self.columns[0]) else [], []
+        fixed = [name for name in leading if self._distinct([name]) == 1]
+        return [name for name in leading if name not in fixed], fixed
 
     def _labels(self, varying: list[str]) -> list[str]:
         """Return the fewest text columns that tell the rows apart. A remark after the numbers is not one."""

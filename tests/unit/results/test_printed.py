@@ -36,6 +36,10 @@ TQDM = "\rEpoch {}:  50%|█████     | {}/2 [00:01<00:01,  3.1it/s, loss
             {"val_acc": 0.8, "best.val_acc": 0.9},
         ),
         ("naive: 3.2 ms\ntiled: 1.1 ms", {"naive": 3.2, "tiled": 1.1}),
+        ("a: 4 ms, 30 GB/s\nb: 1 ms, 120 GB/s", {"a.gb/s": 30, "b.gb/s": 120, "a": 4, "b": 1}),
+        ("N=1024: 0.5 ms, 4 TFLOPS\nN=2048: 3.1 ms, 5 TFLOPS", {"tflops": 5, "ms": 3.1}),
+        ("[1,  2000] loss: 2.2\n[2,  2000] loss: 1.4", {"loss": 1.4}),
+        ("| epoch 1 | 200/ 2983 batches | lr 20.00 | loss 7.6", {"loss": 7.6}),
         ("batch=1 latency=2ms\nbatch=8 latency=5ms", {"latency": 5}),
         ("model=a acc=0.9\nmodel=b acc=0.7", {"a.acc": 0.9, "b.acc": 0.7}),
         ("fold 1 epoch 1 loss 3\nfold 2 epoch 1 loss 4", {"fold=1.loss": 3, "fold=2.loss": 4}),
@@ -64,6 +68,7 @@ def test_lines_of_names_and_numbers_are_read(tmp_path, log, values):
             {"graph.speedup": 3, "eager.time": 3, "graph.time": 1},
             2,
         ),
+        ("方法 耗时 加速比\n分块 2.1 5.0", {"耗时": 2.1, "加速比": 5}, 1),
         ("epoch loss acc\n1 0.9 0.5\n2 0.4 0.7", {"acc": 0.7, "loss": 0.4}, 2),
     ],
 )

@@ -33,6 +33,7 @@ from support.reading import read
         ("a.csv", "step,metric,value\n10,loss,2.5\n20,loss,1.5\n"),
         ("a.json", '{"step": 10, "loss": "2.5"}\n{"step": 20, "loss": "tensor(1.5)"}'),
         ("a.json", '{"history": [{"step": 10, "loss": 2.5}, {"step": 20, "loss": 1.5}]}'),
+        ("a.jsonl", '[\n {"step": 10, "loss": 2.5},\n {"step": 20, "loss": 1.5}\n]'),
         ("a.json", '{"step": [10, 20], "loss": [2.5, 1.5]}'),
         ("a.csv", "step;loss\n10;2,5\n20;1,5"),
         ("a.tsv", "loss\tstep\t备注\n2.5\t10\t好\n1.5\t20\t好\n".encode("gbk")),
@@ -190,6 +191,7 @@ def test_utf_16_with_no_byte_order_mark_is_listed_as_skipped(tmp_path):
             {"val.acc": 4, "val.loss": 3, "train.loss": 1, "train.acc": 2},
         ),
         ("size,latency\n,ms\n1,2.5\n2,3.5\n", {"latency": 3.5}),
+        ("model,batch,ms\n-,-,(ms)\na,8,2\nb,8,3\n", {"a.ms": 2, "b.ms": 3}),
         ("step;n\n1;1.200\n2;1.300,5\n", {"n": 1300.5}),
         ("lr,seed,val_acc\n0.1,3,0.9\n", {"val_acc": 0.9}),
     ],
@@ -322,3 +324,9 @@ def test_a_metric_is_read_with_its_sign_and_magnitude(tmp_path, printed, value):
 
 def test_another_files_number_does_not_stand_in_for_a_nan(tmp_path):
     assert read(tmp_path, {"results.json": '{"loss": NaN}', "log.csv": "loss\n3\n"}).values == {"log.loss": 3}
+
+
+def test_a_saved_table_does_not_show_a_password(tmp_path):
+    reported = read(tmp_path, {"a.csv": "password,acc\nhunter22,0.5\nswordfish,0.6\n"})
+
+    assert "hunter22" not in repr(reported)
