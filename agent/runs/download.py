@@ -10,7 +10,7 @@ import fcntl
 import json
 import os
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
@@ -34,6 +34,7 @@ from agent.core.text import END_BYTES, END_NAME
 from agent.hosts.client import HostClient
 from agent.results.telemetry import MAX_BYTES as TELEMETRY_BYTES
 
+Call = Callable[[], Awaitable[None]]
 SPARE_BYTES, MOST_FILES = 2**28, 100_000
 _BAD_NAME = (errno.EEXIST, errno.ENOTDIR, errno.EISDIR, errno.ENAMETOOLONG, errno.EINVAL, errno.EILSEQ)
 _ASKED_FOR = ".fetched.json"  # The bytes and the count of the local files after the last `fetch`.
@@ -81,13 +82,17 @@ async def sync(
     on_status: Callable[[Status], None],
     on_log: Callable[[bytes], None],
     passwords: Sequence[str] = (),
+    beside: Call | None = None,
 ) -> Status:
-    """Bring `folder` up to date. If the status says that the run has ended, all has arrived or is `left_on_host`."""
+    """Bring `folder` up to date. If the status says that the run has ended, all has arrived or is `left_on_host`.
+
+    The call `beside` shares the round trip.
+    """
     max_bytes, max_files = await asyncio.to_thread(_allowance, folder, settings)
     files = _Files(folder, max_bytes, max_files, host.name)
     growing = _Streams(host, run, folder, settings.max_log_mib * 2**20, on_log, passwords)
     with _receiving(folder):
-        status = await growing.sync(files, follow, on_status)
+        status = await growing.sync(files, follow, on_status, beside)
     left = growing.left + files.left
     status.left_on_host[:0] = left[:MAX_LISTED]
     status.left_count += len(left)
@@ -158,14 +163,17 @@ class _Streams:
         self._limits = {name: max_bytes if name in STREAMS else TELEMETRY_BYTES // run.nodes for name in self._offsets}
         self.left: list[LeftFile] = []
 
-    async def sync(self, files: "_Files", follow: bool, on_status: Callable[[Status], None]) -> Status:
+    async def sync(
+        self, files: "_Files", follow: bool, on_status: Callable[[Status], None], beside: Call | None = None
+    ) -> Status:
         while True:
             have = await asyncio.to_thread(_local_files, self._folder)
             try:
-                status = await self._host.sync(self._run, self._offsets, have, files, self._receive, on_status, follow)
+                call = self._host.sync(self._run, self._offsets, have, files, self._receive, on_status, follow)
+                status = (await asyncio.gather(call, beside()))[0] if beside else await call
                 break
             except _OverLimit:
-                continue
+                beside = None
             finally:
                 files.discard()
         if "log.txt" in self._offsets:

@@ -89,17 +89,23 @@ class RunHandle:
             if not self.run.ended:
                 await self.start()
 
-    async def refresh(self, follow: bool = False) -> None:
-        """Download what is new, and store the result if the run has ended."""
+    async def refresh(self, follow: bool = False, with_results: bool = False) -> None:
+        """Download what is new, and store the result if the run has ended.
+
+        `with_results` also copies what a running script's result files have gained, in the same round trip.
+        """
         if self.run.ended:
             return
         accepted = self.run.placement.accepted
 
         async def sync(host: HostClient) -> Status:
             passwords, settings = printed_passwords(self.context.workspace), self.context.settings
+            is_wanted = with_results and accepted and not self.run.source.uses_kit
+            beside = await live.copier(host, self.run, self._folder, settings) if is_wanted else None
+            on_status, on_log = self._on_status, self._progress.log
             try:
                 return await download.sync(
-                    host, self.run, self._folder, settings, follow, self._on_status, self._progress.log, passwords
+                    host, self.run, self._folder, settings, follow, on_status, on_log, passwords, beside
                 )
             finally:
                 saving, self._saving = self._saving, None
@@ -117,12 +123,6 @@ class RunHandle:
                 await asyncio.to_thread(live.remove_copies, self._folder)
                 self._show_end()
                 await self._confirm_download()
-
-    async def copy_new_results(self) -> None:
-        """Download what the result files of a running script have gained."""
-        if self.run.state is State.RUNNING and not self.run.source.uses_kit:
-            copy = partial(live.copy_new, run=self.run, folder=self._folder, settings=self.context.settings)
-            await self._on_host(copy, patient=False)
 
     async def fetch(self, pattern: str, limited: bool) -> Fetched:
         """Download the files that match, whether or not the run has ended."""

@@ -4,8 +4,9 @@ import asyncio
 import os
 import shutil
 import threading
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -26,8 +27,11 @@ MAX_FILES, MAX_FOLLOWED = 2000, 64
 MAX_BYTES_AT_ONCE = 256 * 2**20
 
 
-async def copy_new(host: HostClient, run: Run, folder: Path, settings: Settings) -> None:
-    """Download what the result files have gained. Like the log's, each byte is written at its offset on the host."""
+async def copier(host: HostClient, run: Run, folder: Path, settings: Settings) -> Callable[[], Awaitable[None]]:
+    """Return a call that downloads what the result files have gained. It sends its request at once.
+
+    Like the log's, each byte is written at its offset on the host.
+    """
     from agent.results.reading import fingerprint
 
     root = folder / FOLDER
@@ -53,7 +57,7 @@ async def copy_new(host: HostClient, run: Run, folder: Path, settings: Settings)
             with suppress(OSError, ValueError):  # The file comes again when the run ends, and then any error is told.
                 _write(root, name, offset, body)
 
-    await host.grown(run, have, max(bytes_left, 0), MAX_FILES - len(have), receive)
+    return partial(host.grown, run, have, max(bytes_left, 0), MAX_FILES - len(have), receive)
 
 
 def _write(root: Path, name: str, offset: int, body: bytes) -> None:

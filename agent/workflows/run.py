@@ -77,8 +77,7 @@ async def status(context: Context, followed: Followed, run_id: str) -> Run:
 async def refreshed(context: Context, run_id: str) -> Run:
     handle = _handle(context, run_id)
     try:
-        await handle.refresh()
-        await handle.copy_new_results()
+        await handle.refresh(with_results=True)
     except HostError as error:
         return handle.run.model_copy(update={"unreachable": str(error)})
     try:

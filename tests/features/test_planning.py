@@ -133,7 +133,7 @@ async def test_csv_has_every_finding_of_every_run_that_succeeded(user, service):
 
     rows = list(csv.DictReader(io.StringIO(printed.removeprefix("\ufeff"))))
     assert printed.startswith("\ufeffid,") and [row["key"] for row in rows[3:]] == [""] * 201
-    assert [(row["key"], row["value"]) for row in rows[:2]] == [("'=cmd()", "-1.5"), ('延迟,"a"', "2")]
+    assert [(row["key"], row["value"]) for row in rows[:2]] == [('延迟,"a"', "2"), ("'=cmd()", "-1.5")]
     assert (rows[0]["id"], rows[0]["basis"], rows[0]["arguments"]) == (
         run.id,
         "reported",

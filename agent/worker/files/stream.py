@@ -112,7 +112,7 @@ def _appended(folder: RunFolder, files: dict[str, Path]) -> dict[str, int]:
 def grown(call: Call, workdir: str, run_id: str, have: Stamps, max_bytes: int, max_files: int) -> None:
     """Send what a running script's result files have gained. `have` has the size and fingerprint of each copy."""
     folder = RunFolder.of(workdir, run_id)
-    if not folder.find_order():
+    if not folder.find_order() or (folder.path / "exit.json").exists():  # Then `sync` sends the files.
         return
     files = outputs.readable({**outputs.uncollected(folder, {"state": "running"}), **outputs.written(folder)})
     found, states = [], set()
