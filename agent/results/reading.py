@@ -140,9 +140,8 @@ class Reading:
             return file.results
         is_same = file and file.reader.appends and type(file.reader) is getattr(make, "func", make)
         if not file or not is_same or fingerprint(path, file.reader.offset) != file.fingerprint:
-            earlier = self._earlier_bytes(source) if path.is_relative_to(self.files) else 0
-            file = self._open[path] = _Open(make(replace(source, earlier=earlier)))
-        problems = [message("readers.earlier_rows")] if file.reader.source.earlier else []
+            file = self._open[path] = _Open(make(self._with_its_past(source)))
+        problems = [message("readers.earlier_rows")] if file.reader.source.earlier and file.reader.appends else []
         file.fingerprint, found = -1, Results(source.name)
         try:
             try:
@@ -158,15 +157,15 @@ class Reading:
         file.results = replace(found, skipped=[*found.skipped, *((source.name, problem) for problem in problems)])
         return file.results
 
-    def _earlier_bytes(self, source: Source) -> int:
-        """Return how much of a file was there before the run, if the run only added to it."""
-        if not source.name.lower().endswith(APPENDED_SUFFIXES):
-            return 0
-        for old in (folder / source.name for folder in self.before):
-            size = old.stat().st_size if old.is_file() else 0
-            if 0 < size < source.path.stat().st_size and fingerprint(old, size) == fingerprint(source.path, size):
-                return size
-        return self.appended.get(source.name, 0)
+    def _with_its_past(self, source: Source) -> Source:
+        """Say how much of a file was there before the run, if the run only added to it."""
+        if not source.name.lower().endswith(APPENDED_SUFFIXES) or not source.path.is_relative_to(self.files):
+            return source
+        before = next((folder / source.name for folder in self.before if (folder / source.name).is_file()), None)
+        size = before.stat().st_size if before else 0
+        if before and size < source.path.stat().st_size and fingerprint(before, size) == fingerprint(source.path, size):
+            return replace(source, earlier=size, before=before)
+        return replace(source, earlier=self.appended.get(source.name, 0), before=before)
 
 
 def _reader_of(name: str, path: Path) -> type[Reader] | None:

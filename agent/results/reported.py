@@ -105,7 +105,7 @@ class Reported:
         steps = self._total("step") if clock.steps is None else None
         if clock.steps and (clock.per_epoch is False or (clock.epoch is None and not clock.per_epoch)):
             steps = clock.steps
-        epochs = clock.epochs or self._total("epoch")
+        epochs = clock.epochs or (None if steps else self._total("epoch"))  # A limit of steps overrules one of epochs.
         left_s = clock.bar_left_s if clock.bar_left_s is not None else self._seconds_left(clock, steps, epochs)
         where = {"step": clock.step, "steps": steps, "epoch": clock.epoch, "epochs": epochs}
         return Latest.model_validate(where | {"seconds_left": left_s, "values": values})

@@ -18,9 +18,15 @@ async def complete(handle: RunHandle, survey: Survey | None = None) -> None:
     """Do whichever steps the run still lacks. A new run comes with the survey that admitted it."""
     if survey:
         await handle.start(survey, confirm=False)
-        asyncio.get_running_loop().run_in_executor(None, preload)  # While the host is busy with the run.
+        asyncio.get_running_loop().run_in_executor(None, _preload, handle.run)  # While the host is busy with the run.
     await handle.wait()
     await publish(handle)
+
+
+def _preload(run: Run) -> None:
+    if not run.source.uses_kit:
+        import agent.results.reported  # noqa: F401
+    preload()
 
 
 async def detach(handle: RunHandle, survey: Survey | None = None) -> None:

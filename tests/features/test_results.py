@@ -6,6 +6,7 @@ import pytest
 
 from agent import LabError
 from support import eventually, on_hosts
+from support.user import GATED
 
 GROWING = """
     import os, sys, time
@@ -117,6 +118,16 @@ async def test_rows_that_a_collected_file_had_before_are_not_this_runs(user, ser
     assert [skip.code for skip in run.skipped] == ["earlier_rows"]
 
 
+async def test_records_that_a_saved_list_had_before_are_not_this_runs(user, service):
+    user.write("r.json", '[{"name": "old", "acc": 0.9}]')
+    script = "import json; r = json.load(open('r.json')) + [dict(name='new', acc=0.5)]"
+    user.write("job.py", f"{script}; json.dump(r, open('r.json', 'w'))")
+
+    run = await service.run("job.py")
+
+    assert [finding.key for finding in run.findings] == ["new.acc", "wall_time"]
+
+
 async def test_settings_come_from_arguments_and_configurations_without_their_secrets(user, service):
     user.write("conf/a.yaml", "model: {depth: 3}\napi_key: planted0123456789\n")
     user.write("job.py", """open("r.json", "w").write('{"width": 8, "score": 2}')""")
@@ -126,3 +137,17 @@ async def test_settings_come_from_arguments_and_configurations_without_their_sec
     settings = {"config": "conf/a.yaml", "width": 8, "fast": True, "model.depth": 3, "api_key": "***"}
     assert (await service.results(run.id))["settings"] == settings
     assert [finding.key for finding in run.findings] == ["score", "wall_time"]
+
+
+async def test_a_trainers_bar_gives_the_step_and_time_left_whatever_its_epochs_were_set_to(user, service):
+    bar = "\r 10%|#  | {}/600 [00:10<01:30,  6.00it/s]"
+    printed = bar.format(59) + "\r{'loss': '2.5', 'epoch': '7.5'}\n" + bar.format(60)
+    script = GATED.replace('print("started", flush=True)', f"print({printed!r}, end='', flush=True)")
+    user.write("gated.py", script)
+    run = await service.run("gated.py", arguments=[str(user.shared / "gate"), "--epochs", "3"], detach=True)
+    user.await_start()
+
+    latest = (await service.status(run.id)).latest
+
+    assert (latest.step, latest.steps, latest.epochs, latest.seconds_left) == (60, 600, None, 90)
+    assert list((await service.series(run.id))["loss"].steps) == [60]

@@ -18,6 +18,7 @@ class Source:
     path: Path
     max_bytes: int  # The setting `max_result_mib`.
     earlier: int = 0  # How many of its bytes were there before the run.
+    before: Path | None = None  # The file of this name that the run began with.
 
 
 class Reader:

@@ -4,6 +4,7 @@ import json
 import re
 import tomllib
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path, PurePosixPath
@@ -227,6 +228,9 @@ class DocumentReader(Reader):
             results.settings = settings_in(libraries.configuration(document, file))
             results.settings.pop("", None)
         else:
+            if count := self._earlier_records(document):
+                document = document[count:]
+                results.skipped.append((self.source.name, message("readers.earlier_rows")))
             document, settings, unread = libraries.results_of(document)
             results.settings = settings_in(settings)
             results.skipped += [(name, message("readers.raw_data", source=file.name)) for name in unread]
@@ -234,6 +238,15 @@ class DocumentReader(Reader):
             if "" in results.figures:
                 results.figures[file.stem] = results.figures.pop("")
         self._results = results
+
+    def _earlier_records(self, document: Any) -> int:
+        """Count the records of a list that the script loaded, added to, and saved again."""
+        if self.source.before and isinstance(document, list) and document and isinstance(document[0], dict):
+            with suppress(ValueError, RecursionError):
+                old = load(self.source.before, self.source.max_bytes)
+                if isinstance(old, list) and len(old) < len(document) and old == document[: len(old)]:
+                    return len(old)
+        return 0
 
     def results(self) -> Results:
         return self._results

@@ -282,7 +282,7 @@ class PrintedReader(LineReader):
         parts: list[tuple[str, Results]] = []
         for grid in self._grids.found:
             printed, found = grid.read(results.source)
-            if found.figures or found.series:
+            if found.figures or found.series or found.skipped:
                 results.tables.append(printed)
                 parts.append((grid.title, found))
         for rows, line in self._records.values():
