@@ -145,7 +145,7 @@ async def test_a_trainers_bar_gives_the_step_and_time_left_whatever_its_epochs_w
     script = GATED.replace('print("started", flush=True)', f"print({printed!r}, end='', flush=True)")
     user.write("gated.py", script)
     run = await service.run("gated.py", arguments=[str(user.shared / "gate"), "--epochs", "3"], detach=True)
-    user.await_start()
+    eventually(lambda: "60/600" in user.type("logs", run.id).stdout)
 
     latest = (await service.status(run.id)).latest
 

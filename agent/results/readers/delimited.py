@@ -147,8 +147,9 @@ class DelimitedReader(LineReader):
             line for at, line in enumerate(head) if not line[0].startswith("#") or (is_commented and at == first - 1)
         ]
         rows = [_cells(text.lstrip("# "), self._delimiter) for text, _, _ in head]
-        for at in [at for at, row in enumerate(rows[:10]) if at and _is_units(row) and not _is_data(rows[at - 1])][:1]:
-            del rows[at], head[at]
+        under_names = (at for at, row in enumerate(rows[:10]) if at and _is_units(row) and not _is_data(rows[at - 1]))
+        if units := next(under_names, None):
+            del rows[units], head[units]
         if not any(map(_is_data, rows)):
             return []
         at = _header_row(rows)
