@@ -26,6 +26,8 @@ runs/*/*
 !runs/*/note.md
 !runs/*/plots/
 !runs/*/records.jsonl
+!runs/*/results.json
+!runs/*/curves.json
 !runs/*/packages.txt
 comparisons/*/*/
 !comparisons/*/plots/

@@ -15,7 +15,7 @@ from agent.core.run import Run, State
 from agent.core.secrets import printed_passwords
 from agent.core.text import counted, duration
 from agent.hosts.client import HostClient
-from agent.runs import check, download, launch
+from agent.runs import check, download, launch, live
 from agent.runs.context import Context
 from agent.runs.outcome import conclude, leave_on_host, note_progress
 from gpuexp.units import quantity
@@ -89,17 +89,23 @@ class RunHandle:
             if not self.run.ended:
                 await self.start()
 
-    async def refresh(self, follow: bool = False) -> None:
-        """Download what is new, and store the result if the run has ended."""
+    async def refresh(self, follow: bool = False, with_results: bool = False) -> None:
+        """Download what is new, and store the result if the run has ended.
+
+        `with_results` also copies what a running script's result files have gained, in the same round trip.
+        """
         if self.run.ended:
             return
         accepted = self.run.placement.accepted
 
         async def sync(host: HostClient) -> Status:
             passwords, settings = printed_passwords(self.context.workspace), self.context.settings
+            is_wanted = with_results and accepted and not self.run.source.uses_kit
+            beside = await live.copier(host, self.run, self._folder, settings) if is_wanted else None
+            on_status, on_log = self._on_status, self._progress.log
             try:
                 return await download.sync(
-                    host, self.run, self._folder, settings, follow, self._on_status, self._progress.log, passwords
+                    host, self.run, self._folder, settings, follow, on_status, on_log, passwords, beside
                 )
             finally:
                 saving, self._saving = self._saving, None
@@ -114,6 +120,7 @@ class RunHandle:
                     await self._end_without_results(State.LOST, "the host no longer has its folder")
             elif status.state in ENDED:
                 await self.update(partial(conclude, status=status, folder=self._folder))
+                await asyncio.to_thread(live.remove_copies, self._folder)
                 self._show_end()
                 await self._confirm_download()
 

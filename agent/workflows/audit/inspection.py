@@ -167,27 +167,36 @@ class Inspection:
             message = "This run's findings were edited after its note was written."
             self.problems.append(AuditProblem("edited_run", f"{run.dir}/run.json", None, message, hint))
         self.index = self._check_index()
+        self._written_elsewhere: set[Path] = set()
 
     def with_blocks(self) -> Self:
         """Check the generated blocks too, which is the slow part."""
         for block in self.blocks(self._notebook):
             self._check(block.path, block)
-        others = sorted(set(notebook_files(self.workspace, "*.md")) - self.checked)
+        others = sorted(set(notebook_files(self.workspace, "*.md")) - self.checked - self._written_elsewhere)
         self.links_only = [path for path in others if self._check(path, None)]
         return self
 
     def blocks(self, notebook: Notebook) -> Iterator[Block]:
         """Yield every block that can be rendered again, each after those that it links to."""
         listed = {entry.id for history in self.index.experiments.values() for entry in history.entries}
-        yield from (notebook.run_block(run) for run in self.runs.values() if run.note or run.id in listed)
+        # In a clone of the workspace, a run has its record, but not the log and files that its note was written from.
+        cloned = {run_id for run_id in self.runs if self._has_only_its_record(run_id)}
+        shown = (run for run in self.runs.values() if run.note or run.id in listed)
+        yield from (notebook.run_block(run) for run in shown if run.id not in cloned)
         for name, history in self.index.experiments.items():
             block = notebook.note_block(name, history)
-            if history.entries or block.path.exists():  # A note may be deleted along with its runs.
+            if block.path.exists() and any(entry.id in cloned for entry in history.by_device.values()):
+                self._written_elsewhere.add(block.path)
+            elif history.entries or block.path.exists():  # A note may be deleted along with its runs.
                 yield block
         yield from notebook.memory_blocks(self.index)
         yield from (sweep_note.block(self.workspace, sweep, notebook.drawing) for sweep in self._sweeps)
         blocks = (comparison.block(self.workspace) for comparison in self.comparisons.values())
         yield from (block for block in blocks if block.path.exists())
+
+    def _has_only_its_record(self, run_id: str) -> bool:
+        return not any((self.store.folder(run_id) / name).exists() for name in ("log.txt", "source"))
 
     def staleness(self) -> dict[str, list[str]]:
         """Return the changed files of each run that is in MEMORY.md, ranked in a sweep's note, or compared."""
