@@ -122,6 +122,8 @@ class ModelPolicy(Policy):
         A variable can load code, as BASH_ENV does. So can a file that a model's code has left in a resumed run.
         """
         words = spec.model_dump(include={"command", "setup", "env", "packages"}, exclude_defaults=True)
+        if profile.install == "never" and spec.install in ("auto", "always"):
+            words["install"] = spec.install
         # A person's command may be resumed as they gave it, but not on other files or arguments.
         as_it_was = earlier and not any(getattr(given, key) for key in (*words, "root", "cwd", "data", "arguments"))
         parts = [] if as_it_was else [f"{key}: {value}" for key, value in words.items()]

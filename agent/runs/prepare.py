@@ -22,7 +22,7 @@ from agent.hosts.client import HostClient
 from agent.results.readers.log import refuse_bare
 from agent.runs import check, command, launch, project, resume
 from agent.runs.context import Context
-from agent.runs.environment.choice import Chooser, Provided, may_install
+from agent.runs.environment.choice import Chooser, Code, Provided, may_install
 from agent.runs.environment.requirements import read_declared
 from agent.runs.handle import RunHandle
 from agent.runs.policy import ModelPolicy
@@ -96,7 +96,8 @@ async def prepare(
         asyncio.to_thread(read_declared, script, spec.packages),
         asyncio.to_thread(version_of, script, sources_of(files), workspace),
     )
-    import_path, made = project.import_path(script, declared), version.files | project.own_metadata(declared)
+    import_path = await asyncio.to_thread(project.import_path, script, declared)
+    made = version.files | project.kit_files(declared, import_path)
 
     has_model_code = context.policy.check_code(script, profile, spec, given, earlier)
     secrets = forwarded(profile, [] if has_model_code else profile.secret_env)
@@ -111,7 +112,7 @@ async def prepare(
         found = _OnHost(assumed)
     else:
         small = await asyncio.to_thread(launch.small_files, files, made)
-        key = declared.key if may_install(declared, spec, profile, request) else None
+        key = declared.key if may_install(declared, script, spec, profile, request) else None
         found = await _ask_host(context, profile, script, spec, request, small, data, earlier, key)
     refuse_passwords(spec.model_dump(), workspace)  # A password from a command is known only after the login.
     if not assumed:
@@ -122,14 +123,13 @@ async def prepare(
     run.placement.edited, run.placement.carried_links = edited, found.carried_links
     run.source.by_model, run.by_model = has_model_code, context.policy.is_model
     run.source.git_commit, run.source.uncommitted = version.commit, version.uncommitted
-    run.source.import_path = import_path
+    run.source.import_path = import_path.first
     run.secret_env, run.resumed_from = list(secrets), earlier.id if earlier else None
     context.progress.step("check", check.summary(found.survey, profile.name))
     provided = Provided()
     if found.python:
-        chooser = Chooser(
-            context, profile, found.survey, found.python, declared, script, spec, files, import_path, dry_run
-        )
+        code = Code(script, spec, files, import_path.folders, has_model_code)
+        chooser = Chooser(context, profile, found.survey, found.python, declared, code, dry_run)
         provided = await (chooser.repeat(versions) if versions else chooser.choose())
     if provided.path:
         run.placement.environment, run.environment["requirements"] = provided.path, declared.origin
@@ -170,7 +170,7 @@ def find_script(context: Context, program: Program, spec: RunSpec, earlier: Run 
         start = (script.folder / spec.cwd).resolve()
         if not (start.is_dir() and start.is_relative_to(script.folder)):
             raise UsageError("usage", f"--cwd {spec.cwd} is not a folder in {script.folder}.", "Give it from there.")
-        script = project.starting_in(script, start)
+        script = project.starting_in(script, policy.project(start))
     if script.kind == "command":
         return replace(script, path=script.folder / script.cwd / script.path.name)
     return script

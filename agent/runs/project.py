@@ -5,13 +5,14 @@ import re
 import sys
 import tempfile
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from agent.core.catalog import Script
 from agent.core.spec import RunSpec
-from agent.runs.environment.requirements import Declared, pyproject_in
+from agent.runs.environment.manifest import pyproject_in, setting
+from agent.runs.environment.requirements import Declared
 
 _MARKERS = ("pyproject.toml", "requirements.txt", "uv.lock", "setup.py", ".project-root")
 
@@ -57,19 +58,35 @@ def project_of(folder: Path) -> Path | None:
     return next((parent for parent in above if any(os.path.isfile(parent / name) for name in _MARKERS)), None)
 
 
-def import_path(script: Script, declared: Declared) -> list[str]:
-    """Return the folders, from the root, that go first on the run's PYTHONPATH. They beat any installed copy."""
+@dataclass(frozen=True)
+class ImportPath:
+    """The folders, from the root, that a run imports the project's own packages from."""
+
+    first: list[str]  # On PYTHONPATH. They beat any installed copy.
+    last: list[str]  # After the libraries, which they might hide, but before any editable install.
+
+    @property
+    def folders(self) -> list[str]:
+        return [*self.first, *self.last]
+
+
+def import_path(script: Script, declared: Declared) -> ImportPath:
     if script.shipped or script.by_model or is_shared(root := script.folder):
-        return ["."] if script.root else []
-    typed = [Path(entry).resolve() for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry]
-    chosen = [*typed, *([root] if script.root and not script.in_project else [])]
-    others = {*sys.stdlib_module_names, *(name.replace("-", "_") for name in declared.names)}
-    for project in (*declared.projects, root):
-        for folder in _package_folders(project):
-            # Python by hand would not have looked here first, so a datasets/ must not hide the library.
-            if folder.is_dir() and others.isdisjoint(_modules_in(folder)):
-                chosen.append(folder)
-    return list(dict.fromkeys(folder.relative_to(root).as_posix() for folder in chosen if folder.is_relative_to(root)))
+        return ImportPath(["."] if script.root else [], [])
+    first = [Path(entry).resolve() for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry]
+    first += [root] if script.root and not script.in_project else []
+    last: list[Path] = []
+    libraries = {*sys.stdlib_module_names, *(name.replace("-", "_") for name in declared.names)}
+    for project in dict.fromkeys([*declared.projects, root]):
+        can_be_installed = project in declared.projects and declared.projects[project].name
+        for folder in filter(Path.is_dir, _package_folders(project)):
+            is_safe = (folder != project or can_be_installed) and libraries.isdisjoint(_modules_in(folder))
+            (first if is_safe else last).append(folder)
+
+    def names(folders: list[Path]) -> list[str]:
+        return [path.relative_to(root).as_posix() for path in dict.fromkeys(folders) if path.is_relative_to(root)]
+
+    return ImportPath(names(first), names([folder for folder in last if folder not in first]))
 
 
 def _modules_in(folder: Path) -> set[str]:
@@ -78,20 +95,18 @@ def _modules_in(folder: Path) -> set[str]:
 
 def _package_folders(project: Path) -> Iterator[Path]:
     """Yield the folders that the usual build backends take packages from."""
+    tools = pyproject_in(project).get("tool")
 
-    def setting(*keys: str) -> Any:
-        value: Any = pyproject_in(project)
-        for key in ("tool", *keys):
-            value = value.get(key) if isinstance(value, dict) else None
-        return value if isinstance(value, list) else [value]
+    def listed(*keys: str) -> list[Any]:
+        return value if isinstance(value := setting(tools, *keys), list) else [value]
 
     names = [
-        *setting("setuptools", "package-dir", ""),
-        *setting("setuptools", "packages", "find", "where"),
-        *setting("uv", "build-backend", "module-root"),
-        *setting("maturin", "python-source"),
-        *(os.path.dirname(str(name or "")) for name in setting("hatch", "build", "targets", "wheel", "packages")),
-        *(package.get("from") for package in setting("poetry", "packages") if isinstance(package, dict)),
+        *listed("setuptools", "package-dir", ""),
+        *listed("setuptools", "packages", "find", "where"),
+        *listed("uv", "build-backend", "module-root"),
+        *listed("maturin", "python-source"),
+        *(os.path.dirname(str(name or "")) for name in listed("hatch", "build", "targets", "wheel", "packages")),
+        *(setting(package, "from") for package in listed("poetry", "packages")),
     ]
     yield from (Path(os.path.normpath(project / name)) for name in names if name and isinstance(name, str))
     if not (project / "src/__init__.py").exists():
@@ -99,12 +114,11 @@ def _package_folders(project: Path) -> Iterator[Path]:
     yield project
 
 
-def own_metadata(declared: Declared) -> dict[str, bytes]:
-    """Return files for the kit that let `importlib.metadata.version` find the project, as if it were installed."""
-    files = {}
-    for project in declared.projects:
-        about = pyproject_in(project).get("project")
-        if isinstance(about, dict) and (name := str(about.get("name", "")).replace("-", "_")).isidentifier():
-            text = f"Metadata-Version: 2.1\nName: {about['name']}\nVersion: {about.get('version', '0')}\n"
+def kit_files(declared: Declared, path: ImportPath) -> dict[str, bytes]:
+    """Return the files that let a run's Python, and its `importlib.metadata`, find the project as if installed."""
+    files = {"kit/import_last.txt": os.fsencode("\n".join(path.last))} if path.last else {}
+    for about in declared.projects.values():
+        if (name := about.name.replace("-", "_")).isidentifier():
+            text = f"Metadata-Version: 2.1\nName: {about.name}\nVersion: {about.version}\n"
             files[f"kit/{name}.dist-info/METADATA"] = text.encode()
     return files

@@ -48,10 +48,12 @@ def _root(workdir: str) -> Path:
 
 
 def _search_path() -> list[str]:
-    """Return `sys.path` as a script has it. The worker itself runs without site-packages."""
-    done = subprocess.run(
-        [sys.executable, "-c", "import sys; print('', *sys.path[1:], sep='\\0', end='')"], capture_output=True
-    )
+    return _ask(sys.executable, "*sys.path[1:]")
+
+
+def _ask(python: str, values: str) -> list[str]:
+    """Return values as a script would see them. The worker itself runs without site-packages."""
+    done = subprocess.run([python, "-c", f"import sys; print('', {values}, sep='\\0', end='')"], capture_output=True)
     if done.returncode:
         said = done.stderr.decode(errors="replace")[-300:].strip()
         raise WorkerError("python", f"Python could not list its packages: {said}", "Check the profile's `python`.")
@@ -203,14 +205,17 @@ def _install(workdir: str, folder: Path, order: BuildOrder, held: int) -> None:
     sites = [path for path in beneath if path.endswith(("site-packages", "dist-packages"))]
     (site / "zz_host_packages.pth").write_text("".join(f"import site; site.addsitedir({path!a})\n" for path in sites))
     with contextlib.suppress(subprocess.TimeoutExpired):
-        env["CUDA_VISIBLE_DEVICES"], env["PYTHONPATH"] = (
-            "",
-            os.pathsep.join(filter(None, [str(site), env.get("PYTHONPATH")])),
-        )
+        env["CUDA_VISIBLE_DEVICES"] = ""
+        env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(site), env.get("PYTHONPATH")]))
         subprocess.run([python, "-c", _IMPORT, *order["imports"]], env=env, timeout=IMPORT_TIMEOUT_S, **options)
     shutil.rmtree(scratch)
-    blobs_used = [order["uv"], *order["wheels"].values()]
-    write_json(folder / READY, {"site": str(site), "packages": _versions([str(site), *beneath]), "blobs": blobs_used})
+    ready = {
+        "site": str(site),
+        "prefixes": [*_ask(python, "sys.prefix"), *_ask(sys.executable, "sys.prefix")],  # Of the Pythons that it suits.
+        "packages": _versions([str(site), *beneath]),
+        "blobs": [order["uv"], *order["wheels"].values()],
+    }
+    write_json(folder / READY, ready)
 
 
 def _unpack_uv(blob: Path, program: Path) -> None:

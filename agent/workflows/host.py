@@ -18,7 +18,7 @@ from agent.hosts.client import DataPlace, HostClient
 from agent.runs import check, launch
 from agent.runs.context import Context
 from agent.runs.download import offsets
-from agent.runs.environment.requirements import read_declared
+from agent.runs.environment.requirements import Declared, read_declared
 from agent.runs.prepare import Program, find_script, gather_files
 from agent.runs.project import import_path
 from agent.runs.upload import datasets
@@ -54,7 +54,8 @@ async def check_host(context: Context, host: str | None, program: Program, spec:
     profile, project, needed = context.profile(host), context.workspace.project, None
     if program is not None:
         script = find_script(context, program, spec)
-        needed = await asyncio.to_thread(_needed_packages, script, context.workspace)
+        declared = await asyncio.to_thread(read_declared, script, ())
+        needed = await asyncio.to_thread(_needed_packages, script, declared, context.workspace)
     try:
         report = await context.on_host(profile, lambda client: check.report(client, project, needed))
     except HostError as error:
@@ -64,12 +65,12 @@ async def check_host(context: Context, host: str | None, program: Program, spec:
                 host=profile.name, reachable=state != "offline", state=state, constraints=profile.constraints
             ).as_json()
         raise
-    if report.missing_imports and profile.install != "never" and (declared := read_declared(script, ())).lines:
+    if report.missing_imports and profile.install != "never" and declared.lines:
         report.warnings.append(f"`run` will install the requirements of {declared.origin}, which may supply those.")
     return report
 
 
-def _needed_packages(script: Script, workspace: Workspace) -> dict[str, str]:
+def _needed_packages(script: Script, declared: Declared, workspace: Workspace) -> dict[str, str]:
     """Return each top-level package, with the first file that imports it."""
     if script.kind not in ("python", "notebook"):
         raise UsageError("script", f"{script.path} is not Python, so it has no imports.", "Name the .py file it runs.")
@@ -80,7 +81,7 @@ def _needed_packages(script: Script, workspace: Workspace) -> dict[str, str]:
     files = Gathering(
         script, workspace, Settings(max_push_mib=2**40, max_push_files=Settings().max_data_files)
     ).gather()
-    imports = foreign_imports(script, files, import_path(script, read_declared(script, ())))
+    imports = foreign_imports(script, files, import_path(script, declared).folders)
     return {one.top: one.file for one in reversed(imports)}
 
 

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import subprocess
+import tarfile
 from contextlib import closing
 
 import pytest
@@ -126,6 +127,53 @@ def test_a_lock_file_decides_the_versions(user, index, python):
     assert packages(user, run) == {"alpha": "1.0", "beta": "2.0"}
     assert user.read(f"{run['dir']}/log.txt") == "1\n"
 
+    index.add("later", "1")
+    user.write("pyproject.toml", user.read("pyproject.toml").replace('"alpha"', '"alpha", "later"'))
+    user.write("train.py", "import later")
+    assert packages(user, user.json("run", "train.py")) == {"alpha": "1.0", "beta": "2.0", "later": "1"}
+
+    user.write("example/pyproject.toml", '[project]\nname = "no-member"\nversion = "1"\ndependencies = ["beta"]')
+    user.write("example/train.py", "import beta")
+    assert packages(user, user.json("run", "example/train.py", "--root", ".")) == {"beta": "3.0"}
+
+
+def test_an_index_and_a_repository_that_need_a_password_are_used_without_the_host_getting_it(user, index, python):
+    index.add_source("tool", "1")
+    with tarfile.open(index.folder / "tool/tool-1.tar.gz") as source:
+        source.extractall(index.folder, filter="data")
+    commit = "git init -q; git add .; git -c user.name=a -c user.email=a@b commit -qm a; git update-server-info"
+    subprocess.run(commit, shell=True, cwd=index.folder / "tool-1", env=user.env, check=True)
+    index.login, user.env["WORD"] = "me:open-sesame-42", "open-sesame-42"
+    url = index.url.replace("//", "//me:${WORD}@")
+    project(user, f"-i {url}\nalpha\ntool @ git+{url}/tool-1/.git", "tool")
+
+    run = user.json("run", "train.py")
+
+    assert packages(user, run) == {"alpha": "1.0", "beta": "2.0", "tool": "1"}
+    assert subprocess.run(["grep", "-rq", "open-sesame", user.home / ".gpu-experiment", user.root]).returncode == 1
+
+
+def test_a_folder_of_wheels_that_pips_settings_name_need_not_exist(user, python):
+    user.env["PIP_FIND_LINKS"] = "/no/such/wheels"
+    project(user, "alpha")
+
+    assert user.json("run", "train.py")["state"] == "succeeded"
+
+
+def test_a_launcher_that_chooses_its_own_python_gets_nothing_of_an_environment(user, index, python, tmp_path):
+    other = BarePython(tmp_path / "other")
+    other.install("alpha", "0.9")
+    project(user, "alpha")
+    user.write("go.sh", f"source {other.folder}/bin/activate\npython train.py")
+    user.write("outer.sh", "# conda activate old\nbash go.sh; python train.py")
+
+    assert user.read(f"{user.json('run', 'go.sh')['dir']}/log.txt").split()[1] == "0.9"
+    assert index.requests == []
+    assert user.read(f"{user.json('run', 'outer.sh', '--install', 'always')['dir']}/log.txt").split()[1::4] == [
+        "0.9",
+        "1.0",
+    ]
+
 
 def test_a_requirement_that_the_script_never_uses_changes_nothing(user, index, python):
     python.install("alpha", "1.0")
@@ -212,6 +260,16 @@ async def test_a_model_needs_permission_to_add_a_package(user, python, service):
     assert refused.value.kind == "not_allowed"
 
 
+async def test_a_model_needs_permission_to_install_where_the_profile_says_never(user, python, service):
+    project(user, "alpha")
+    user.profile("local", install="never")
+
+    with pytest.raises(LabError) as refused:
+        await service.for_model().run("train.py", install="always")
+
+    assert refused.value.kind == "not_allowed"
+
+
 class TestTorch:
     @pytest.fixture(autouse=True)
     def torches(self, index):
@@ -233,6 +291,12 @@ class TestTorch:
 
         assert packages(user, user.json("run", "train.py"))["torch"] == torch
 
+    def test_a_card_that_cuda_13_dropped_gets_an_older_one(self, user, gpus, python):
+        gpus.show({"driver_version": "580.65", "name": "Tesla V100-SXM2-16GB"})
+        project(user, "trainer", "trainer")
+
+        assert packages(user, user.json("run", "train.py"))["torch"] == "2.5.1"
+
     def test_one_that_the_driver_cannot_run_is_refused(self, user, gpus, python):
         gpus.show({"driver_version": "515.65.01"})
         project(user, "torch==2.5.1", "torch")
@@ -243,10 +307,13 @@ class TestTorch:
         python.install("torch", "2.0.1")
         python.install("torchvision", "0.15", "torch==2.0.1")
         python.install("beta", "1.0")
+        python.install("alpha", "1.0")
         project(user, "torch==2.5.1", "beta")
         user.write("train.py", "import beta, torch")
 
         assert packages(user, user.json("run", "train.py")).keys() == {"torch", "nvidia-cuda-runtime-cu12", "beta"}
+        user.write("other.py", "import alpha, torch")
+        assert packages(user, user.json("run", "other.py"))["torch"] == "2.5.1"
 
 
 def test_runs_that_start_together_share_one_build(user, python):
@@ -289,6 +356,7 @@ def test_clean_frees_an_environment_only_once_no_run_uses_it(user, python):
 
 
 def test_verify_installs_the_versions_that_the_run_had(user, index, python):
+    (python.site / "distro_info-1.1build1.egg-info").mkdir()  # As on Ubuntu. It is no valid version.
     project(user, "beta")
     user.write("train.py", "import beta, json; json.dump({'score': float(beta.VERSION)}, open('result.json', 'w'))")
     user.json("run", "train.py")

@@ -1,5 +1,6 @@
 """What works as `python scripts/train.py ARGS` in a project works as a run, with the code as it is now."""
 
+import cmath
 import json
 import os
 import shutil
@@ -7,6 +8,8 @@ import subprocess
 
 import pytest
 
+from agent.core.errors import LabError
+from agent.worker.injected.notebook import parameters
 from support import eventually, on_hosts
 from support.index import BarePython
 
@@ -80,6 +83,62 @@ def test_a_folder_of_the_project_does_not_hide_a_library_that_python_would_find(
     assert printed(user, "scripts/mean.py") == "2"
 
 
+def test_a_flat_project_beats_its_editable_install_and_hides_no_library(user, repository, tmp_path):
+    python = BarePython(tmp_path / "python")
+    python.install("evaluate", "1")
+    (python.site / "editable.pth").write_text(str(user.root))
+    user.profile("local", python=python.path)
+    user.write("evaluate.py", "VERSION = 'ours'")
+    user.write("flat/__init__.py", "")
+    user.write("scripts/job.py", "import evaluate, flat; print(evaluate.VERSION, '/source/' in flat.__file__)")
+    assert printed(user, "scripts/job.py") == "1 True"
+
+    user.write("profile.py", "")
+
+    assert printed(user, "scripts/job.py") == "1 True"
+    assert user.read(f"notebook/runs/{user.json('verify', 'last')['reruns'][0]}/log.txt") == "1 True\n"
+
+
+def test_a_package_keeps_the_parts_that_installing_it_made(user, repository, tmp_path):
+    python = BarePython(tmp_path / "python")
+    python.install("net", "1")
+    shutil.copy(cmath.__file__, python.site / "net")
+    user.profile("local", python=python.path)
+    user.write(".gitignore", "_version.py")
+    user.write("src/net/_version.py", "DEPTH = 14")
+    user.write("src/net/__init__.py", "from . import cmath\nfrom ._version import DEPTH")
+
+    assert printed(user, "scripts/train.py") == "14"
+
+
+def test_a_project_inside_a_repository_has_its_packages(user, repository):
+    user.write("apps/a/requirements.txt", "")
+    user.write("apps/a/src/own/__init__.py", "print('found')")
+    user.write("apps/a/job.py", "import own")
+
+    assert printed(user, "job.py", cwd=user.root / "apps/a") == "found"
+
+
+def test_a_file_with_an_indexs_password_is_not_sent(user, repository):
+    user.write("uv.toml", 'index-url = "https://me:sesame@example.com/simple"')
+    user.write("docs/requirements.txt", "-i https://me:sesame@example.com/simple")
+    user.write("more/requirements.txt", "-i https://me:${WORD}@example.com/simple\ngit+https://git@example.com/a")
+
+    assert {name for name in sent(user, "scripts/train.py") if name.endswith(("txt", "toml"))} == {
+        "more/requirements.txt"
+    }
+
+
+async def test_a_model_cannot_start_in_a_hidden_folder(user, repository, service):
+    user.write(".mine/config.json", "{}")
+    user.write("scripts/job.py", "print(open('config.json').read())")
+
+    with pytest.raises(LabError) as refused:
+        await service.for_model().run("scripts/job.py", cwd=".mine")
+
+    assert refused.value.kind == "not_allowed"
+
+
 def test_tracked_files_and_markers_are_sent_but_no_secret_is(user, repository):
     for name in (".config/a.yaml", "notebook/plot.py", "weights.pt", ".env", ".project-root", ".hidden"):
         user.write(name, "text")
@@ -140,6 +199,8 @@ IGNORED = (
     "out/old.txt",
     "assets/a.pt",
     "notes.private",
+    "private/diary.txt",
+    "api_keys.py",
 )
 DATA = {"data/train.txt", "data/deep/val.txt"}
 
@@ -158,10 +219,12 @@ DATA = {"data/train.txt", "data/deep/val.txt"}
         ("", ["model=big"], DATA),
         ("torch.save(model, 'best.pt'); os.makedirs('out')", ["--output", "data"], set()),
         ("batch['data']  # See notes.private\nprint('no data here')", [], set()),
+        ("import api_keys; publish(visibility='private')", [], set()),
+        ("open('private/diary.txt')", [], {"private/diary.txt"}),
     ],
 )
 def test_an_ignored_file_is_sent_if_the_program_names_it_as_an_input(user, repository, code, arguments, inputs):
-    user.write(".gitignore", "*.pt\n/data/\nout/\n*.private")
+    user.write(".gitignore", "*.pt\n/data/\nout/\n*private\n*_keys.py")
     for name in IGNORED:
         user.write(name, "text")
     user.write("src/net/reader.py", "PATH = 'data/deep/val.txt'")
@@ -285,6 +348,11 @@ def test_a_notebook_runs_in_its_folder_with_its_parameters_and_comes_back_execut
 
     assert (run["findings"][0]["key"], run["findings"][0]["value"]) == ("loss", 12.5)
     assert outputs(user, run, "notebooks/explore.out.ipynb")[1:] == [["stream"], ["execute_result"]]
+
+
+@pytest.mark.parametrize("cell", ["lr = 1\nfiles = !ls", "lr = 1\nlen?", "lr = 1\nname = ('%d'\n  % lr)"])
+def test_a_parameter_is_found_beside_ipythons_syntax(cell):
+    assert list(parameters(json.loads(notebook("%%bash\nrate=1", cell))))[0] == "lr"
 
 
 def test_a_notebook_that_fails_comes_back_as_far_as_it_got(user):

@@ -1,5 +1,6 @@
 """A package index of tiny wheels, served over HTTP, and Pythons that have only what a test puts in them."""
 
+import base64
 import hashlib
 import io
 import subprocess
@@ -41,12 +42,21 @@ def wheel(name, version, requires=(), tag="py3-none-any", code="", script=None):
 class Index:
     def __init__(self, folder):
         self.folder, self.requests = folder, []
+        self.login = None  # USER:PASSWORD, once it asks for one.
         folder.mkdir()
-        requests = self.requests
+        index = self
 
         class Handler(SimpleHTTPRequestHandler):
+            def send_head(self):
+                given = base64.b64decode(self.headers.get("Authorization", "").removeprefix("Basic ")).decode()
+                if index.login in (None, given):
+                    return super().send_head()
+                self.send_response(401)
+                self.send_header("WWW-Authenticate", 'Basic realm="index"')
+                return self.end_headers()
+
             def log_message(self, *_):
-                requests.append(self.path)
+                index.requests.append(self.path)
 
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, directory=folder))
         threading.Thread(target=self._server.serve_forever, args=(0.01,), daemon=True).start()

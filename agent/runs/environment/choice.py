@@ -13,13 +13,22 @@ from agent.core.replies import Distribution, HostPython, Survey
 from agent.core.slurm import Slurm
 from agent.core.spec import RunSpec
 from agent.runs.context import Context
-from agent.runs.environment.requirements import FOR_NOTEBOOKS, Declared, canonical, name_of
+from agent.runs.environment.manifest import canonical, name_of
+from agent.runs.environment.requirements import FOR_NOTEBOOKS, Declared
 from agent.runs.upload.bundle import Bundle, sources_of
 from agent.runs.upload.references import Import, References, foreign_imports
 
 # The first driver that runs each major version of CUDA.
 _FIRST_DRIVER = {13: 580, 12: 525, 11: 450, 10: 410}
-_CHOOSES_PACKAGES = re.compile(r"activate|\b(pip3?|uv|conda|mamba|poetry|pixi|spack|module|ml)\b|\bPATH=")
+_BEFORE_TURING = re.compile(r"\b(G?[PV]100|P40?|M[46]0|GTX (9|10)\d\d|TITAN (V|Xp?))S?\b")  # CUDA 13 dropped these.
+_SETS_UP_PACKAGES = re.compile(r"activate|\b(pip3?|uv|conda|mamba|poetry|pixi|spack|module|ml)\b|\bPATH=")
+# Narrower, since a launcher has many words that only look like these.
+_LAUNCHES_ITS_PYTHON = re.compile(
+    r"""(?mx)^[^\#\n]*(
+      \bactivate\b | /bin/python | \bpip3?\ install | ^\s*ml\s
+    | \b(uv|conda|(micro)?mamba|poetry|pixi|spack|module|apptainer|singularity|docker)\ +(run|sync|install|load|exec)\b
+    )"""
+)
 
 
 @dataclass(frozen=True)
@@ -35,6 +44,7 @@ class Accelerator:
 
     kind: str  # cpu, mps, rocm or cuda.
     driver: str | None = None
+    name: str = ""
 
     @classmethod
     def of(cls, survey: Survey, profile: Profile) -> "Accelerator":
@@ -42,29 +52,45 @@ class Accelerator:
             return cls(survey.device)
         if survey.gpus and survey.gpus[0].vendor == "amd":
             return cls("rocm")
-        return cls("cuda", survey.gpus[0].driver if survey.gpus else profile.driver)
+        if survey.gpus:
+            return cls("cuda", survey.gpus[0].driver, survey.gpus[0].name or "")
+        return cls("cuda", profile.driver)
 
     @property
     def cuda(self) -> int | None:
-        """The newest major version of CUDA that its driver runs."""
+        """The newest major version of CUDA that its driver and its card run."""
         number = re.match(r"\d+", self.driver or "")
-        return next((major for major, first in _FIRST_DRIVER.items() if number and int(number[0]) >= first), None)
+        newest = next((major for major, first in _FIRST_DRIVER.items() if number and int(number[0]) >= first), None)
+        return min(newest, 12) if newest and _BEFORE_TURING.search(self.name) else newest
 
     @property
     def tag(self) -> str:
         return f"{self.kind}{self.cuda or ''}"
 
 
-def may_install(declared: Declared, spec: RunSpec, profile: Profile, request: Slurm | None) -> bool:
+def may_install(declared: Declared, script: Script, spec: RunSpec, profile: Profile, request: Slurm | None) -> bool:
     """Whether an environment may be built. The worker must be able to see the Python that the run will get."""
     mode = spec.install or profile.install
     has_other_python = bool(request and (request.image or spec.modules is not None))
-    has_other_python |= bool(_CHOOSES_PACKAGES.search(spec.setup or ""))
+    has_other_python |= bool(_SETS_UP_PACKAGES.search(spec.setup or ""))
     if (spec.packages and mode == "never") or ((spec.packages or spec.install == "always") and has_other_python):
         cause = "installing is turned off" if mode == "never" else "its --setup, --module or image chooses its Python"
         hint = "Install them there yourself, or leave that setting out."
         raise UsageError("environment", f"No packages can be added to this run, since {cause}.", hint)
+    if script.kind in ("shell", "command") and mode == "auto" and not spec.packages:
+        has_other_python |= bool(_LAUNCHES_ITS_PYTHON.search(script.source.decode(errors="replace")))
     return bool(declared.lines or declared.problem) and mode != "never" and not has_other_python
+
+
+@dataclass(frozen=True)
+class Code:
+    """What a run will execute."""
+
+    script: Script
+    spec: RunSpec
+    files: Bundle
+    import_path: list[str]
+    by_model: bool
 
 
 @dataclass(frozen=True)
@@ -74,11 +100,8 @@ class Chooser:
     survey: Survey
     python: HostPython
     declared: Declared
-    script: Script
-    spec: RunSpec
-    files: Bundle
-    import_path: list[str]
-    dry_run: bool = False
+    code: Code
+    dry_run: bool
 
     @property
     def _name(self) -> str:
@@ -89,11 +112,11 @@ class Chooser:
 
     async def choose(self) -> Provided:
         if self._name in self.python.built:
-            return Provided(self._path(self._name))
-        is_forced = (self.spec.install or self.profile.install) == "always"
+            return await self._reuse()
+        is_forced = (self.code.spec.install or self.profile.install) == "always"
         if not (is_forced or self.declared.problem or self._unmet({})):
             return Provided()
-        imports = await asyncio.to_thread(foreign_imports, self.script, self.files, self.import_path)
+        imports = await self._imports()
         described, missing = await self.context.on_host(
             self.profile,
             lambda host: asyncio.gather(
@@ -113,25 +136,42 @@ class Chooser:
         except LabError as error:
             cannot_start = any(it.is_certain and it.top in missing for it in imports)
             is_of_the_link = isinstance(error, HostError) and error.kind not in ("disk_full", "environment")
-            if is_forced or self.spec.packages or cannot_start or is_of_the_link:
+            if is_forced or self.code.spec.packages or cannot_start or is_of_the_link:
                 raise
             warning = message("environment.not_built", problem=error.message)
             self.context.progress.notice_once(warning.en)
             return Provided(warning=warning)
 
+    async def _reuse(self) -> Provided:
+        """One that replaced the host's torch has only those of its other packages that the first script imported."""
+        name = self._name
+        if hidden := sorted(self.python.packages.keys() - self.python.built[name].keys()):
+            imports = await self._imports()
+            described = await self.context.on_host(self.profile, lambda host: host.describe_packages(hidden))
+            modules = {it.top for it in imports}
+            if lacking := sorted(name for name, one in described.items() if not modules.isdisjoint(one.modules)):
+                wider = replace(self.declared, lines=[*self.declared.lines, *lacking])
+                if (name := f"{name}-{wider.key[:8]}") not in self.python.built:
+                    return await self._build(name, wider, imports)
+        return Provided(self._path(name))
+
+    async def _imports(self) -> list[Import]:
+        return await asyncio.to_thread(foreign_imports, self.code.script, self.code.files, self.code.import_path)
+
     async def repeat(self, versions: Mapping[str, str]) -> Provided:
         """Give a rerun the `versions` of the run that it repeats, as far as that is possible."""
+        from agent.runs.environment.matching import parsed
+
         for name, packages in {"": self.python.packages, **self.python.built}.items():
             if versions.items() <= packages.items():
                 return Provided(self._path(name) if name else None)
         pins = [f"{name}=={version.partition('+')[0]}" for name, version in versions.items()]
         lines = [line for line in self.declared.lines if name_of(line) in ("", *versions)]
-        pinned = replace(self.declared, lines=lines, constraints=pins)
+        pinned = replace(self.declared, lines=lines, constraints=list(filter(parsed, pins)))
         if (name := f"{self._name}-{pinned.key[:8]}") in self.python.built:
             return Provided(self._path(name))
         try:
-            imports = await asyncio.to_thread(foreign_imports, self.script, self.files, self.import_path)
-            return await self._build(name, pinned, imports)
+            return await self._build(name, pinned, await self._imports())
         except UsageError as error:
             self.context.progress.notice(f"The run's own versions cannot be installed again. {error.message}")
             return await self.choose()
@@ -144,7 +184,7 @@ class Chooser:
         if self.dry_run:
             return Provided(to_build=True)
         accelerator = Accelerator.of(self.survey, self.profile)
-        may_run_setup_py = not (self.script.by_model or (self.context.policy.is_model and self.spec.packages))
+        may_run_setup_py = not (self.code.script.by_model or (self.code.by_model and self.code.spec.packages))
         build = Build(self.context, self.profile, self.survey.workdir, self.python, accelerator, may_run_setup_py)
         await build.run(name, declared, imports)
         return Provided(self._path(name))
@@ -162,10 +202,10 @@ class Chooser:
 
     def _is_used(self, unmet: list[str], imports: list[Import], described: Mapping[str, Distribution]) -> bool:
         """Whether the script may use one of these: it names it, or a library that it imports can make use of it."""
-        references = References(self.script, sources_of(self.files), self.spec.arguments)
+        references = References(self.code.script, sources_of(self.code.files), self.code.spec.arguments)
         words = {it.top for it in imports} | references.words
         imported = {name for name, one in described.items() if not words.isdisjoint(one.modules)}
-        used = {*map(canonical, words), *imported, *FOR_NOTEBOOKS, *map(name_of, self.spec.packages)}
+        used = {*map(canonical, words), *imported, *FOR_NOTEBOOKS, *map(name_of, self.code.spec.packages)}
         used.update(name_of(line) for name in imported for line in described[name].requires)
         return any(not used.isdisjoint(_names_for(line)) for line in unmet)
 

@@ -6,7 +6,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.version import InvalidVersion
 
 from agent.core.replies import Distribution, HostPython
-from agent.runs.environment.requirements import canonical, name_of
+from agent.runs.environment.manifest import canonical, name_of
 
 
 def parsed(line: str) -> Requirement | None:

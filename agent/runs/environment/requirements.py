@@ -1,4 +1,4 @@
-"""Reads what a project declares: a script's inline metadata, uv.lock, pyproject.toml or requirements.txt."""
+"""Reads what a project declares: a script's inline metadata, uv.lock, its manifest or requirements.txt."""
 
 import hashlib
 import json
@@ -8,34 +8,28 @@ import shlex
 import subprocess
 import tomllib
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 from urllib.parse import unquote
 
 from agent.core.catalog import Script
 from agent.core.errors import UsageError
-from agent.core.settings import read_text, read_toml
+from agent.core.settings import read_text
+from agent.runs.environment import manifest
+from agent.runs.environment.manifest import Manifest, extras_of, manifest_in, name_of, with_sources
 
-FILES = ("uv.lock", "pyproject.toml", "requirements.txt")
 FOR_NOTEBOOKS = ("nbclient", "ipykernel")
 _INLINE = re.compile(r"(?m)^# /// script\r?\n((?:#(?: .*)?\r?\n)+?)# ///\r?$")
 _OPTION = re.compile(r"(--[a-z-]+|-[a-z])[ =]*(.*)")
 _PATH = re.compile(
-    r"(?:(?P<name>[\w.-]+) *@ *)?(?:file:(?://)?|(?=[./]|\S+\.whl$|[\w-]+/))(?P<path>[^\[;#]+)(?P<rest>.*)"
+    r"""(?:(?P<name>[\w.-]+)(?:\[.*?\])?\ *@\ *)?
+    (?:file:(?://)? | (?=[./] | [^\s:]+\.whl$ | [\w-]+/))
+    (?P<path>[^\[;\#]+)[^;]*(?:;(?P<marker>.*))?""",
+    re.VERBOSE,
 )
-_INDEX_OPTIONS = {"-i", "--index-url", "--extra-index-url", "--no-index", "--no-binary", "--only-binary"}
-
-
-def canonical(name: str) -> str:
-    return re.sub(r"[-_.]+", "-", name).lower()
-
-
-def name_of(line: str) -> str:
-    """Return the package that a requirement names, or nothing for a bare URL."""
-    named = re.match(r"([\w.-]+)(?:$|[ \[<>=!~;@(])", line) or re.search(r"#egg=([\w.-]+)", line)
-    return canonical(named[1]) if named else ""
+_MAIN_INDEX = ("-i", "--index-url")
+_INDEX_OPTIONS = {*_MAIN_INDEX, "--extra-index-url", "--no-index", "--no-binary", "--only-binary"}
+_ON_NO_INDEX = "pkg-resources"  # `pip freeze` lists it on Debian and Ubuntu.
 
 
 @dataclass
@@ -46,7 +40,7 @@ class Declared:
     constraints: list[str] = field(default_factory=list)
     options: list[str] = field(default_factory=list)  # Lines that choose an index.
     python: str | None = None
-    projects: list[Path] = field(default_factory=list)  # The user's own packages, which are sent and not installed.
+    projects: dict[Path, Manifest] = field(default_factory=dict)  # The user's own, which are sent and not installed.
     local_stamps: list[int] = field(default_factory=list)  # Of the packages that are elsewhere on this machine.
     problem: UsageError | None = None  # A run that needs no environment can start in spite of it.
 
@@ -64,12 +58,6 @@ class Declared:
         return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 
 
-def pyproject_in(folder: Path) -> dict[str, Any]:
-    with suppress(UsageError, OSError):
-        return read_toml(folder / "pyproject.toml")
-    return {}
-
-
 def read_declared(script: Script, added: Sequence[str]) -> Declared:
     """Read the declaration that is nearest to the script. `added` are further requirements."""
     places = [folder for folder in script.path.parents if folder.is_relative_to(script.folder)]
@@ -79,7 +67,7 @@ def read_declared(script: Script, added: Sequence[str]) -> Declared:
         reader.read(script, places)
     except UsageError as error:
         reader.declared.problem = error
-    except (OSError, TypeError, AttributeError, tomllib.TOMLDecodeError) as error:
+    except (OSError, TypeError, AttributeError, ValueError, NotImplementedError) as error:
         message = f"The project's requirements cannot be read: {error}."
         reader.declared.problem = UsageError("environment", message, "Correct that file.")
     if script.kind == "notebook":
@@ -96,20 +84,21 @@ class _Reader:
 
     def read(self, script: Script, places: list[Path]) -> None:
         declared = self.declared
-        declared.projects += [folder for folder in places if (folder / "pyproject.toml").is_file()]
+        for folder in places:
+            if any((folder / name).is_file() for name in (*manifest.FILES, "requirements.txt")):
+                declared.projects[folder] = manifest_in(folder)
         if script.kind == "python" and (inline := _INLINE.search(script.source.decode("utf-8-sig", "replace"))):
             about = tomllib.loads(re.sub(r"(?m)^# ?", "", inline[1]))
             declared.files, declared.python = [script.entry], about.get("requires-python")
-            declared.lines += map(str.strip, about.get("dependencies", []))
+            for line in with_sources(about.get("dependencies", []), about, script.path.parent):
+                self._line(line, script.path.parent, declared.lines)
             return
-        lock = next((folder for folder in places if (folder / "uv.lock").is_file()), None)
-        for folder in places:
-            declared.folder = folder
-            if (folder / "pyproject.toml").is_file():
-                declared.python = read_toml(folder / "pyproject.toml").get("project", {}).get("requires-python")
-                if lock and folder.is_relative_to(lock):
-                    return self._export(folder, lock)
-                self._project(folder, [])
+        for folder in list(declared.projects):
+            declared.folder, declared.python = folder, declared.projects[folder].python
+            lock = next((top for top in places if folder.is_relative_to(top) and (top / "uv.lock").is_file()), None)
+            if lock and (folder / "pyproject.toml").is_file() and self._export(folder, lock):
+                return
+            self._project(folder, [])
             if (folder / "requirements.txt").is_file():
                 self._file(folder / "requirements.txt", declared.lines)
             if declared.lines:
@@ -118,30 +107,38 @@ class _Reader:
     def _note(self, path: Path) -> None:
         self.declared.files.append(os.path.relpath(path, self._root))
 
-    def _export(self, folder: Path, lock: Path) -> None:
+    def _export(self, folder: Path, lock: Path) -> bool:
+        """Return whether the lock covers this folder, which may lie in a workspace without being a member."""
         from uv import find_uv_bin
 
-        self._note(lock / "uv.lock")
         options = ["--frozen", "--offline", "--no-hashes", "--no-python-downloads", "--emit-index-url", "--quiet"]
         done = subprocess.run([find_uv_bin(), "export", *options], cwd=folder, capture_output=True, text=True)
+        if done.returncode and folder != lock:
+            return False
         if done.returncode:
-            raise UsageError(
-                "environment", f"uv.lock cannot be read: {' '.join(done.stderr.split())}", "Run `uv lock`."
-            )
+            message = f"uv.lock cannot be read: {' '.join(done.stderr.split())}"
+            raise UsageError("environment", message, "Run `uv lock`.")
+        self._note(lock / "uv.lock")
         for line in _lines(done.stdout):
             if line != "--index-url https://pypi.org/simple":  # The default, which a mirror of the user's replaces.
                 self._line(line, lock, self.declared.lines, follow=False)
+        # `uv run` would lock what has been added since.
+        locked = {"", *self.declared.names, *(one.name for one in self.declared.projects.values())}
+        for line in self.declared.projects[folder].groups.get("", []):
+            if name_of(line) not in locked and not line.startswith("-"):
+                self._line(line, folder, self.declared.lines)
+        return True
 
-    def _project(self, folder: Path, extras: list[str]) -> None:
-        about = pyproject_in(folder).get("project", {})
-        groups = {"": about.get("dependencies", [])} | about.get("optional-dependencies", {})
-        for group in (group for group in ("", *extras) if groups.get(group) and (folder, group) not in self._seen):
-            self._seen.add((folder, group))
-            self._note(folder / "pyproject.toml")
-            for line in map(str.strip, groups[group]):
-                if name_of(line) == canonical(about.get("name", "")):
-                    self._project(folder, _extras(line))
-                else:
+    def _project(self, folder: Path, extras: list[str], follow: bool = True) -> None:
+        """Take a folder as one of the user's own packages. With `follow`, add what it requires."""
+        if folder not in self.declared.projects:
+            self.declared.projects[folder] = manifest_in(folder)
+        about = self.declared.projects[folder]
+        for group in ("", *extras) if follow else ():
+            if about.groups.get(group) and (folder, group) not in self._seen:
+                self._seen.add((folder, group))
+                self._note(folder / about.file)
+                for line in about.groups[group]:
                     self._line(line, folder, self.declared.lines)
 
     def _file(self, path: Path, into: list[str]) -> None:
@@ -153,43 +150,50 @@ class _Reader:
 
     def _line(self, line: str, folder: Path, into: list[str], follow: bool = True) -> None:
         flag, value = option.groups() if (option := _OPTION.fullmatch(line)) else ("", line)
+        options = self.declared.options
         if flag in ("-r", "--requirement"):
             self._file(folder / value, into)
         elif flag in ("-c", "--constraint"):
             self._file(folder / value, self.declared.constraints)
         elif flag in ("-f", "--find-links"):
-            self.declared.options.append(f"--find-links {value if '://' in value else (folder / value).as_uri()}")
+            options.append(f"--find-links {value if '://' in value else (folder / value).as_uri()}")
         elif flag in _INDEX_OPTIONS:
-            self.declared.options.append(line)
+            options[:] = [*(it for it in options if not (flag in _MAIN_INDEX and it.startswith(_MAIN_INDEX))), line]
         elif flag in ("", "-e", "--editable"):
+            value = re.sub(r"\s(--[a-z]|-[fi]\s).*", "", value)  # pip, too, takes no index from a package's line.
             if local := _PATH.fullmatch(value):
                 self._local(local, folder, into, follow)
-            else:
+            elif own := self._own(value, is_editable=bool(flag)):
+                self._project(own, extras_of(value), follow)
+            elif name_of(value) != _ON_NO_INDEX:
                 into.append(value)
 
+    def _own(self, line: str, is_editable: bool) -> Path | None:
+        """Return the project that a requirement names. A freeze lists it with its version, or its last commit."""
+        if not (name := name_of(line)):
+            return None
+        if is_editable:
+            folder = self._root.joinpath(*re.findall(r"[#&]subdirectory=(\w[\w/-]*)", line))
+            module = name.replace("-", "_")
+            if manifest_in(folder).name == name or any((folder / top / module).is_dir() for top in ("", "src")):
+                return folder
+        return next((folder for folder, about in self.declared.projects.items() if about.name == name), None)
+
     def _local(self, local: re.Match[str], folder: Path, into: list[str], follow: bool) -> None:
-        path = (folder / unquote(local["path"].strip())).resolve()
+        path, extras = (folder / unquote(local["path"].strip())).resolve(), extras_of(local[0])
         if path.is_dir() and path.is_relative_to(self._root):
-            self.declared.projects += [] if path in self.declared.projects else [path]
-            if follow:
-                self._project(path, _extras(local["rest"]))
+            self._project(path, extras, follow)
         elif path.exists():
-            name = local["name"] or pyproject_in(path).get("project", {}).get("name") or path.name.partition("-")[0]
-            into.append(f"{name} @ {path.as_uri()}")
+            name = local["name"] or manifest_in(path).name or path.name.partition("-")[0]
+            into.append(manifest.requirement(name, extras, f" @ {path.as_uri()}", local["marker"]))
             self.declared.local_stamps.append(max(file.stat().st_mtime_ns for file in (path, *path.rglob("*.py"))))
-        elif local["name"]:  # `pip freeze` in conda names the folder in which the package was built.
+        elif local["name"] and ".." not in local["path"]:  # `pip freeze` in conda names the folder where it was built.
             into.append(local["name"])
         else:
             raise UsageError("environment", f"The requirement {shlex.quote(local[0])} does not exist.", "Correct it.")
 
 
-def _extras(text: str) -> list[str]:
-    named = re.search(r"\[(.*?)\]", text)
-    return re.findall(r"[\w.-]+", named[1]) if named else []
-
-
 def _lines(text: str) -> list[str]:
-    """Return a requirements file's logical lines, less comments and the options of single packages."""
+    """Return a requirements file's logical lines, less comments."""
     joined = re.sub(r"\\\r?\n", " ", text).splitlines()
-    lines = (re.sub(r"(^|\s)#.*|\s--(hash|config-settings|global-option)[= ].*", "", line).strip() for line in joined)
-    return list(filter(None, lines))
+    return list(filter(None, (re.sub(r"(^|\s)#.*", "", line).strip() for line in joined)))

@@ -4,6 +4,7 @@ The host's own packages take part as stubs: wheels that hold only metadata, and 
 environment adds only what is missing, and can keep a torch that no index has, such as conda's or NVIDIA's.
 """
 
+import asyncio
 import configparser
 import os
 import re
@@ -25,8 +26,9 @@ from agent.core.replies import Distribution, HostPython
 from agent.core.secrets import masked
 from agent.hosts.transports.base import run_locally
 from agent.runs.environment.choice import Accelerator
+from agent.runs.environment.manifest import name_of
 from agent.runs.environment.matching import applies, is_installed, parsed
-from agent.runs.environment.requirements import Declared, name_of
+from agent.runs.environment.requirements import Declared
 
 TIMEOUT_S = 900
 Locked = dict[str, Any]  # One package of a pylock.toml (PEP 751).
@@ -74,8 +76,8 @@ def pip_indexes() -> list[str]:
     for key in ("index-url", "extra-index-url", "find-links", "no-index"):
         in_file = config.get("install", key, fallback=config.get("global", key, fallback=""))
         values = os.environ.get(f"PIP_{key.upper().replace('-', '_')}", in_file).split()
-        if key != "no-index":
-            lines += [f"--{key} {value}" for value in values]
+        if key != "no-index":  # pip passes over a folder that does not exist, and uv would stop.
+            lines += [f"--{key} {value}" for value in values if "://" in value or os.path.exists(value)]
         elif values and config.BOOLEAN_STATES.get(values[0].lower()):
             lines.append("--no-index")
     return lines
@@ -97,7 +99,7 @@ class Resolver:
         """`imported` are the host's packages that the script imports, whether or not the project declares them."""
         # Backports such as `dataclasses` would hide the standard library.
         lines = [line for line in self._declared.lines if name_of(line) not in sys.stdlib_module_names]
-        stubs = self._write_stubs(described)
+        stubs = await asyncio.to_thread(self._write_stubs, described)
         if "torch" not in stubs:
             return Resolution(await self._with_new_torch(lines, stubs, accelerator), keeps_host=True)
         kept = [f"torch=={stubs['torch']}", *(["numpy<2"] if Version(stubs["torch"]) < Version("2.3") else [])]
@@ -129,7 +131,7 @@ class Resolver:
         except UsageError as error:
             if not (limits and re.search(r"nvidia-cuda-runtime|cuda-toolkit", error.message)):
                 raise
-            packages, problem = [], self._no_torch(f"its driver {accelerator.driver} runs CUDA up to {newest}")
+            packages, problem = [], self._no_torch(f"its GPU and driver {accelerator.driver} run CUDA up to {newest}")
         is_too_large = accelerator.kind == "cpu" and _cuda_of(packages)
         if is_default and ((problem and newest) or is_too_large):
             try:
@@ -158,7 +160,9 @@ class Resolver:
         if (needed := _cuda_of(packages)) is None:
             return self._no_torch(f"torch {version} is not known to be built for its GPU")
         if needed > accelerator.cuda:
-            return self._no_torch(f"torch {version} needs CUDA {needed}, which its driver {accelerator.driver} lacks")
+            return self._no_torch(
+                f"torch {version} needs CUDA {needed}, too new for its GPU or driver {accelerator.driver}"
+            )
         return None
 
     def _no_torch(self, why: str) -> UsageError:
@@ -202,20 +206,10 @@ class Resolver:
         preferred = [{"name": name, "version": version} for name, version in stubs.items()]
         lock.write_text(tomlkit.dumps({"lock-version": "1.0", "created-by": "gpu-experiment", "packages": preferred}))
         version = self._python.markers["python_full_version"].rstrip("+")
-        options: list[str | Path] = [
-            wanted,
-            "--output-file",
-            lock,
-            "--python-version",
-            version,
-            "--python-platform",
-            platform_of(self._python),
-        ]
-        for path in (
-            constraints,
-            *os.environ.get("UV_CONSTRAINT", "").split(),
-        ):  # Our option would replace the variable.
-            options += ["--constraints", path]
+        options: list[str | Path] = [wanted, "--output-file", lock]
+        options += [f"--python-version={version}", f"--python-platform={platform_of(self._python)}"]
+        # Our option would replace the variable.
+        options += [f"--constraints={path}" for path in (constraints, *os.environ.get("UV_CONSTRAINT", "").split())]
         options += ["--find-links", self._folder / "stubs"] if stubs else []
         options += [f"--only-binary={name}" for name in self.only_wheels] if self._may_build else ["--no-build"]
         if any(line.startswith("--extra-index-url") for line in self.indexes):

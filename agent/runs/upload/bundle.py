@@ -107,8 +107,8 @@ class Gathering:
         left_out = [name for name, why in self.withheld.items() if why is Reason.EXCLUDED] + self._passed_over
         if not left_out:
             return
-        mentions = References(self.script, sources_of(self._bundle), words).mentions
-        for name in named_inputs(self.script, mentions, left_out):
+        references = References(self.script, sources_of(self._bundle), words)
+        for name in named_inputs(self.script, references, left_out):
             path = self._root / name
             if not self._is_barred(path) and not _is_environment(path):
                 self.withheld.pop(f"{name}/", None)

@@ -65,6 +65,11 @@ _WITHIN = (
 )
 _TOKENS = re.compile(rb"\s*[\w.-]{20,}\s*|(?:[ \t]*+(?:#.*+|(?:export )?[A-Z][A-Z0-9_]*+=.*+)?(?:\r?\n|\Z))++")
 CONTENT_RULES = b"".join(rule.pattern for rule in (_START, *_WITHIN, _TOKENS))
+# The files that name a package index or a repository, and a URL there with a password that is no ${VARIABLE}.
+_NAMES_INDEXES = re.compile(
+    r"(requirements|constraints)[\w./-]*\.(txt|in)$|/(pip\.conf|uv\.toml|pyproject\.toml|Pipfile)$"
+)
+_LOGIN = re.compile(rb"(?m)^[^#\n]*https?://([^\s/@:$]*:[^\s/@$]+|[\w-]{20,})@")
 _PUBLIC = re.compile(rb"-----BEGIN (CERTIFICATE|[A-Z ]*PUBLIC KEY)")
 
 
@@ -90,6 +95,8 @@ def named_like_one(folder: str, name: str) -> bool:
 
 def holds_one(path: str) -> bool:
     text = b"" if path.endswith(_SOURCE) else _small_text(path, MAX_BYTES)
+    if b"@" in text and _NAMES_INDEXES.search(path) and _LOGIN.search(text):
+        return True
     return bool(_START.match(text)) or any(rule.search(text) for rule in _WITHIN) or _is_only_tokens(text)
 
 

@@ -3,11 +3,11 @@
 import glob
 import os
 import re
-from collections.abc import Collection, Iterable, Iterator
-from pathlib import PurePosixPath
+from collections.abc import Iterable, Iterator
+from pathlib import Path, PurePosixPath
 
 from agent.core.catalog import Script
-from agent.runs.upload.references import Mention
+from agent.runs.upload.references import Mention, References
 
 # A program names these folders in order to write there. They are inputs only if a line says that it reads them.
 _OUTPUTS = re.compile(
@@ -15,14 +15,20 @@ _OUTPUTS = re.compile(
 )
 # These are sent only if they are named themselves, and not with their folder.
 _PRIVATE = re.compile(r"(?i)secret|private|personal|(^|/)\.|\.(log|bak|tmp|swp|orig|egg-info)$|~$")
+_HOLDS_KEYS = re.compile(r"(?i)keys?\b|tokens?\b|cred|passw|auth")  # Of a module, whose text is not searched.
 
 
-def named_inputs(script: Script, mentions: Collection[Mention], left_out: Iterable[str]) -> list[str]:
+def named_inputs(script: Script, references: References, left_out: Iterable[str]) -> list[str]:
     """Return files and folders, from the root. `left_out` are the tops of what would not be sent."""
     root, left = script.folder, {name.rstrip("/") for name in left_out}
+    # A lone word, as in `visibility: private`, is too little to send a private folder for.
+    mentions = [
+        it for it in references.mentions if it.reads or not is_private(it.path) or re.search("[/.]", it.path[1:])
+    ]
     own_folders = {*map(str, PurePosixPath(script.entry).parents), script.cwd}
     file_names = {one.path for one in mentions if not one.writes and PurePosixPath(one.path).suffix}
     found = {name for name in left if os.path.basename(name) in file_names}
+    found.update(name for name in left if _is_imported(root / name, references))
     for mention in mentions:
         for name in _places(script, mention):
             is_left_out = not left.isdisjoint([name, *map(str, PurePosixPath(name).parents)])
@@ -39,6 +45,13 @@ def named_inputs(script: Script, mentions: Collection[Mention], left_out: Iterab
             else:
                 found.update(path for path in left if path.startswith(f"{name}/") and not is_private(path[len(name) :]))
     return sorted(found)
+
+
+def _is_imported(path: Path, references: References) -> bool:
+    """Whether it is a module or a package that the program imports, such as a generated `_version.py`."""
+    name = path.name.removesuffix(".py")
+    is_wanted = name in references.imported and not (is_private(name) or _HOLDS_KEYS.search(name))
+    return is_wanted and (path.suffix == ".py" or (path / "__init__.py").exists())
 
 
 def is_private(name: str) -> bool:

@@ -55,6 +55,7 @@ class References:
 
     def __init__(self, script: Script, sources: Mapping[str, Path], arguments: Sequence[str]) -> None:
         self.words: set[str] = set()
+        self.imported: set[str] = set()  # The words of import statements.
         self.mentions: set[Mention] = set()
         self._unread: defaultdict[str, list[str]] = defaultdict(list)
         self._pending = [script.entry]
@@ -82,6 +83,7 @@ class References:
             for match in _PYTHON.finditer(text):
                 if match.lastgroup == "import":
                     self._add_words(match["import"])
+                    self.imported.update(re.findall(r"\w+", match["import"]))
                 elif match.lastgroup:
                     literal = match[match.lastgroup]
                     line = text[text.rfind("\n", 0, match.start()) + 1 :][:500].partition("\n")[0]

@@ -6,6 +6,7 @@ Each cell's text output goes to the log as it comes. The executed copy is saved 
 from __future__ import annotations
 
 import ast
+import contextlib
 import os
 import re
 import signal
@@ -14,18 +15,20 @@ import tempfile
 from collections.abc import Iterator
 from typing import Any
 
-_MAGIC = re.compile(r"(?m)^([ \t]*)[%!].*")
+_MAGIC = re.compile(r"(?m)^([ \t]*)((\w+ *= *)?[%!?].*|[\w.]+\?+$)")
+_OTHER_LANGUAGE = re.compile(r"\s*%%(?!time|capture|prun|writefile)")
 _ESCAPE = re.compile(r"\x1b\[[0-9;]*m")
 
 
 def python_of(cell: dict[str, Any]) -> str:
     """Return a cell's Python, with each line of IPython's own syntax made a `pass`. Nothing if it does not parse."""
-    code = _MAGIC.sub(r"\1pass", "".join(cell["source"])) if cell["cell_type"] == "code" else ""
-    try:
-        ast.parse(code)
-    except (SyntaxError, ValueError):
-        return ""
-    return code
+    source = "".join(cell["source"])
+    if cell["cell_type"] == "code" and not _OTHER_LANGUAGE.match(source):
+        for code in (source, _MAGIC.sub(r"\1pass", source)):
+            with contextlib.suppress(SyntaxError, ValueError):
+                ast.parse(code)
+                return code
+    return ""
 
 
 def parameters(notebook: dict[str, Any]) -> dict[str, tuple[dict[str, Any], ast.expr]]:

@@ -1,6 +1,7 @@
-"""Put on a script's path under this name, so that Python loads it. It notes the packages, and whether a GPU was used.
+"""Put on a script's path under this name, so that Python loads it. The script itself must stay unchanged.
 
-Sampling from outside would miss a short script, and the script itself must stay unchanged.
+It completes the import path, and notes the packages and whether a GPU was used. Sampling from outside would miss a
+short script.
 """
 
 from __future__ import annotations
@@ -10,7 +11,7 @@ import contextlib
 import os
 import sys
 from functools import partial
-from importlib.machinery import PathFinder
+from importlib.machinery import ExtensionFileLoader, ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
@@ -18,6 +19,8 @@ from typing import Any
 _SHARE_A_CONTEXT = ("cupy", "jax", "tensorflow", "paddle", "onnxruntime", "warp", "mlx")
 _MAY_OWN_A_CONTEXT = ("pycuda", "numba.cuda", "cuda.core", "cuda.bindings.nvrtc")  # And destroy it before the exit.
 _NOT_INITIALIZED = 3
+_KIT = os.path.dirname(__file__)
+_SOURCE = os.path.normpath(f"{_KIT}/../../source")
 
 
 def _imported(names: tuple[str, ...]) -> bool:
@@ -129,11 +132,33 @@ def _record_packages(own: str) -> None:
             os.replace(file.name, path)
 
 
+class _CompiledParts:
+    """Finds a compiled module that the run's copy of a package lacks, in the copy that is installed on the host."""
+
+    @staticmethod
+    def find_spec(name: str, path: list[str] | None = None, target: object = None) -> ModuleSpec | None:
+        if not any(os.path.realpath(folder).startswith(os.path.realpath(_SOURCE)) for folder in path or ()):
+            return None
+        specs = (PathFinder.find_spec(name, [os.path.join(entry, *name.split(".")[:-1])]) for entry in sys.path)
+        return next((spec for spec in specs if spec and isinstance(spec.loader, ExtensionFileLoader)), None)
+
+
+def _complete_the_path() -> None:
+    site, *prefixes = os.environ.get("GPU_EXPERIMENT_SITE", "").split(os.pathsep)
+    if site and sys.prefix not in prefixes:  # The environment was not built for this Python.
+        sys.path[:] = [entry for entry in sys.path if entry != site]
+    with contextlib.suppress(OSError, ValueError), open(f"{_KIT}/import_last.txt", "rb") as file:
+        at = sys.path.index(os.path.dirname(os.__file__)) + 1
+        while at < len(sys.path) and sys.path[at].endswith(("lib-dynload", "site-packages", "dist-packages")):
+            at += 1
+        sys.path[at:at] = [os.path.normpath(f"{_SOURCE}/{name}") for name in os.fsdecode(file.read()).split("\n")]
+    sys.meta_path.append(_CompiledParts)
+
+
 def _load_the_hidden_one() -> None:
     """The environment may have a sitecustomize of its own."""
-    here = os.path.dirname(__file__)
-    later = sys.path[sys.path.index(here) + 1 :] if here in sys.path else []
-    spec = PathFinder.find_spec(__name__, [entry for entry in later if entry != here])
+    later = sys.path[sys.path.index(_KIT) + 1 :] if _KIT in sys.path else []
+    spec = PathFinder.find_spec(__name__, [entry for entry in later if entry != _KIT])
     if spec and spec.loader:
         from importlib.util import module_from_spec
 
@@ -142,6 +167,7 @@ def _load_the_hidden_one() -> None:
 
 
 if __name__ == "sitecustomize" and "GPU_EXPERIMENT_USAGE" in os.environ:
+    _complete_the_path()
     if _path := os.environ["GPU_EXPERIMENT_USAGE"]:
         _record_packages(os.path.dirname(_path))
         atexit.register(_report, _path)

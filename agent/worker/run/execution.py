@@ -218,7 +218,9 @@ def _environment(state: NodeState, allocation: Allocation, rank: dict[str, str])
     if built := order["environment"]:
         env |= {"VIRTUAL_ENV": built, "PATH": f"{built}/bin{os.pathsep}{env['PATH']}"}
         # The host's own programs, such as torchrun, start the host's Python, which must see these packages too.
-        path.append(read_json(Path(built, READY))["site"])
+        ready = read_json(Path(built, READY))
+        path.append(ready["site"])
+        env["GPU_EXPERIMENT_SITE"] = os.pathsep.join([ready["site"], *ready["prefixes"]])
     return {
         "PYTHONIOENCODING": "utf-8",
         "PYTHONUNBUFFERED": "1",

@@ -126,7 +126,7 @@ class _VerifyStudy(Study):
         files = {name: path for name, path in prepared.files.items() if name.startswith("carried/")}
         for part in ("source", "kit", "git"):
             files |= {f"{part}/{name}": path for name, path in list_files(self._folder / part)}
-        return replace(prepared, files=files)
+        return replace(prepared, files=files, made={})
 
     def save_member(self, key: str, run_id: str) -> None:
         ids = [*(rerun.id for rerun in self._done), run_id]
