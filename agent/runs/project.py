@@ -120,5 +120,5 @@ def kit_files(declared: Declared, path: ImportPath) -> dict[str, bytes]:
     for about in declared.projects.values():
         if (name := about.name.replace("-", "_")).isidentifier():
             text = f"Metadata-Version: 2.1\nName: {about.name}\nVersion: {about.version}\n"
-            files[f"kit/{name}.dist-info/METADATA"] = text.encode()
+            files[f"kit/.metadata/{name}.dist-info/METADATA"] = text.encode()
     return files

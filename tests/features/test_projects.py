@@ -107,8 +107,10 @@ def test_a_package_keeps_the_parts_that_installing_it_made(user, repository, tmp
     user.write(".gitignore", "_version.py")
     user.write("src/net/_version.py", "DEPTH = 14")
     user.write("src/net/__init__.py", "from . import cmath\nfrom ._version import DEPTH")
+    user.write("setup.py", "setup(name='net', version=computed())")
+    user.write("scripts/job.py", "import net, importlib.metadata as m; print(net.DEPTH, m.version('net'))")
 
-    assert printed(user, "scripts/train.py") == "14"
+    assert printed(user, "scripts/job.py") == "14 1"
 
 
 def test_a_project_inside_a_repository_has_its_packages(user, repository):
@@ -246,6 +248,7 @@ def test_an_ignored_input_that_is_too_large_is_refused_with_two_ways_out(user, r
     assert "data/big.bin" in error["message"]
     assert printed(user, "scripts/job.py", "--data", "data") == "True"
     assert printed(user, "scripts/job.py", "--no-send", "data") == "False"
+    assert user.json("run", "scripts/train.py", "--", user.root / "data")["state"] == "succeeded"  # Read in place.
 
 
 def test_an_absolute_path_into_the_project_leads_to_the_runs_copy(user, repository, box):
@@ -352,7 +355,7 @@ def test_a_notebook_runs_in_its_folder_with_its_parameters_and_comes_back_execut
 
 @pytest.mark.parametrize("cell", ["lr = 1\nfiles = !ls", "lr = 1\nlen?", "lr = 1\nname = ('%d'\n  % lr)"])
 def test_a_parameter_is_found_beside_ipythons_syntax(cell):
-    assert list(parameters(json.loads(notebook("%%bash\nrate=1", cell))))[0] == "lr"
+    assert parameters(json.loads(notebook("%%bash\nrate=1", cell))).keys() - {"name"} == {"lr"}
 
 
 def test_a_notebook_that_fails_comes_back_as_far_as_it_got(user):

@@ -69,10 +69,10 @@ def _pyproject(path: Path) -> Manifest:
     table = read_toml(path)
     poetry = setting(table, "tool", "poetry") or {}
     about = poetry | table.get("project", {})
-    lines, python = about.get("dependencies", []), about.get("requires-python")
-    if lines is poetry.get("dependencies"):
-        python = python or _specifier(lines.get("python", "")) or None
-        lines = [line for name in lines if name != "python" for line in _from_poetry(name, lines[name], path.parent)]
+    lines, python = setting(table, "project", "dependencies") or [], about.get("requires-python")
+    if not lines and (wanted := poetry.get("dependencies")):
+        python = python or _specifier(wanted.pop("python", "")) or None
+        lines = [line for name, written in wanted.items() for line in _from_poetry(name, written, path.parent)]
         lines += [f"--extra-index-url {source['url']}" for source in poetry.get("source", []) if "url" in source]
     files = _listed(setting(table, "tool", "setuptools", "dynamic", "dependencies", "file") or [])
     groups = {"": [*_listed(lines), *(f"-r {file}" for file in files)], **about.get("optional-dependencies", {})}
@@ -96,7 +96,7 @@ def with_sources(lines: list[str], table: dict[str, Any], folder: Path) -> list[
     for line in map(str.strip, lines):
         source = sources.get(name_of(line))
         source = members.get(name_of(line)) if setting(source, "workspace") else source
-        if index := setting(source, "index") and indexes.get(source["index"]):
+        if index := indexes.get(setting(source, "index") or ""):
             changed.append(f"--extra-index-url {index}")
         if isinstance(source, dict) and (place := _place(source, folder)):
             line = requirement(name_of(line), extras_of(line), place, line.partition(";")[2].strip())

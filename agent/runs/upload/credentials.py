@@ -66,9 +66,7 @@ _WITHIN = (
 _TOKENS = re.compile(rb"\s*[\w.-]{20,}\s*|(?:[ \t]*+(?:#.*+|(?:export )?[A-Z][A-Z0-9_]*+=.*+)?(?:\r?\n|\Z))++")
 CONTENT_RULES = b"".join(rule.pattern for rule in (_START, *_WITHIN, _TOKENS))
 # The files that name a package index or a repository, and a URL there with a password that is no ${VARIABLE}.
-_NAMES_INDEXES = re.compile(
-    r"(requirements|constraints)[\w./-]*\.(txt|in)$|/(pip\.conf|uv\.toml|pyproject\.toml|Pipfile)$"
-)
+_NAMES_INDEXES = re.compile(r"(requirements|constraints)[\w./-]*\.(txt|in)$|/(pip\.conf|(uv|pyproject)\.toml)$")
 _LOGIN = re.compile(rb"(?m)^[^#\n]*https?://([^\s/@:$]*:[^\s/@$]+|[\w-]{20,})@")
 _PUBLIC = re.compile(rb"-----BEGIN (CERTIFICATE|[A-Z ]*PUBLIC KEY)")
 

@@ -21,10 +21,7 @@ _HOLDS_KEYS = re.compile(r"(?i)keys?\b|tokens?\b|cred|passw|auth")  # Of a modul
 def named_inputs(script: Script, references: References, left_out: Iterable[str]) -> list[str]:
     """Return files and folders, from the root. `left_out` are the tops of what would not be sent."""
     root, left = script.folder, {name.rstrip("/") for name in left_out}
-    # A lone word, as in `visibility: private`, is too little to send a private folder for.
-    mentions = [
-        it for it in references.mentions if it.reads or not is_private(it.path) or re.search("[/.]", it.path[1:])
-    ]
+    mentions = list(filter(_counts, references.mentions))
     own_folders = {*map(str, PurePosixPath(script.entry).parents), script.cwd}
     file_names = {one.path for one in mentions if not one.writes and PurePosixPath(one.path).suffix}
     found = {name for name in left if os.path.basename(name) in file_names}
@@ -47,6 +44,11 @@ def named_inputs(script: Script, references: References, left_out: Iterable[str]
     return sorted(found)
 
 
+def _counts(mention: Mention) -> bool:
+    """A lone word, as in `visibility: private`, is too little to send a private folder for."""
+    return mention.reads or not is_private(mention.path) or bool(re.search("[/.]", mention.path[1:]))
+
+
 def _is_imported(path: Path, references: References) -> bool:
     """Whether it is a module or a package that the program imports, such as a generated `_version.py`."""
     name = path.name.removesuffix(".py")
@@ -60,7 +62,7 @@ def is_private(name: str) -> bool:
 
 def _places(script: Script, mention: Mention) -> Iterator[str]:
     """Yield what exists in the project, of all that the text may mean."""
-    path = mention.path.removeprefix(f"{script.folder}/").removeprefix("*/")
+    path = mention.path.removeprefix("*/")
     for base in {script.cwd, mention.folder, ""}:
         name = os.path.normpath(os.path.join(base, path))
         if os.path.isabs(name) or name.partition("/")[0] in (".", ".."):

@@ -15,6 +15,7 @@ from agent.runs.upload.withheld import paths_in
 
 MAX_TEXT_BYTES = 2**20
 _FORGIVING = {"ImportError", "ModuleNotFoundError", "Exception", "BaseException"}
+_KERNEL = ("nbclient", "ipykernel.kernelapp")
 _READABLE = (".py", ".sh", ".bash", ".json", *SETTINGS_SUFFIXES)
 # A comment, a docstring and a dictionary's key match without a group, so that they are passed over.
 _PYTHON = re.compile(
@@ -127,7 +128,7 @@ def foreign_imports(script: Script, bundle: Mapping[str, Path], import_path: Ite
     roots += dict.fromkeys(PurePosixPath(file).parent for file in pending)
     # A script may put any of the project's folders on its path.
     own_names = {PurePosixPath(name).stem for name in (*sources, *folders)}
-    found = [Import(name, script.entry, True) for name in ("nbclient", "ipykernel") if script.kind == "notebook"]
+    found = [Import(name, script.entry, True) for name in _KERNEL if script.kind == "notebook"]
     certain = set(pending)
     for file in pending:
         source = sources[file].read_bytes()[:MAX_SOURCE_BYTES] if file in sources else _text_of(script).encode()

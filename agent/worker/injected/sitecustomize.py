@@ -10,6 +10,7 @@ import atexit
 import contextlib
 import os
 import sys
+from collections.abc import Sequence
 from functools import partial
 from importlib.machinery import ExtensionFileLoader, ModuleSpec, PathFinder
 from types import ModuleType
@@ -136,7 +137,7 @@ class _CompiledParts:
     """Finds a compiled module that the run's copy of a package lacks, in the copy that is installed on the host."""
 
     @staticmethod
-    def find_spec(name: str, path: list[str] | None = None, target: object = None) -> ModuleSpec | None:
+    def find_spec(name: str, path: Sequence[str] | None = None, target: object = None) -> ModuleSpec | None:
         if not any(os.path.realpath(folder).startswith(os.path.realpath(_SOURCE)) for folder in path or ()):
             return None
         specs = (PathFinder.find_spec(name, [os.path.join(entry, *name.split(".")[:-1])]) for entry in sys.path)
@@ -152,6 +153,7 @@ def _complete_the_path() -> None:
         while at < len(sys.path) and sys.path[at].endswith(("lib-dynload", "site-packages", "dist-packages")):
             at += 1
         sys.path[at:at] = [os.path.normpath(f"{_SOURCE}/{name}") for name in os.fsdecode(file.read()).split("\n")]
+    sys.path += filter(os.path.isdir, [f"{_KIT}/.metadata"])  # Last, since an installed project's is fuller.
     sys.meta_path.append(_CompiledParts)
 
 

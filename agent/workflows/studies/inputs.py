@@ -10,7 +10,6 @@ import os
 import re
 from collections.abc import Mapping
 from contextlib import suppress
-from fnmatch import fnmatch
 from pathlib import Path
 
 from agent.core.catalog import SETTINGS_SUFFIXES, SUFFIXES, Script
@@ -29,6 +28,7 @@ from agent.runs.upload.datasets import digest_of
 
 MAX_TEXT_BYTES = 2**20
 _NOT_IN_AN_ID = ("data", "metrics", "profile", "packages", "install", "no_send")
+_DECLARES_PACKAGES = re.compile(r"(requirements|constraints).*\.txt|setup\.py")
 _LOGS = (".log", ".out", ".err")
 _DOCUMENTS = (".txt", ".json", ".md", ".rst", ".ipynb", ".html", ".pdf", ".png")  # `sweep --json > out.json`, too.
 _NAMING = re.compile(r"""import[ \t]*\([^)]*|^[ \t]*(?:from|import)[ \t].*|"[^"\n]*"|'[^'\n]*'""", re.MULTILINE)
@@ -140,7 +140,7 @@ def _inputs(run: Run, files: Mapping[str, Path]) -> tuple[set[str], set[str]]:
     )
     inputs = set[str]()
     found = {run.source.script} | {name for name in files if Path(name).suffix not in (*SUFFIXES, *_LOGS, *_DOCUMENTS)}
-    found |= {name for name in files if fnmatch(Path(name).name, "requirements*.txt")}
+    found |= {name for name in files if _DECLARES_PACKAGES.fullmatch(Path(name).name)}
     while found:
         inputs |= found
         for path in (files[name] for name in found if name in files):
