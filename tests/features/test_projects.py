@@ -193,6 +193,18 @@ def test_a_run_records_its_commit_and_a_patch_of_what_was_not_committed(user, re
     assert user.read("src/net/__init__.py") == "DEPTH = 13\n"
 
 
+def test_a_secret_that_was_taken_out_of_a_file_does_not_go_with_its_committed_version(user, repository):
+    user.write("more/requirements.txt", "-i https://me:open-sesame-42@example.com/simple\n")
+    git(user, "add", "more")
+    git(user, "commit", "-qm", "Second")
+    user.write("more/requirements.txt", "-i https://me:${WORD}@example.com/simple\n")
+
+    run = user.json("run", "--command", "git diff && git cat-file --batch-all-objects --batch | grep -ac 'open-'; :")
+
+    assert user.read(f"{run['dir']}/log.txt") == "0\n"
+    assert "sesame" not in user.read(f"{run['dir']}/uncommitted.diff")
+
+
 IGNORED = (
     "best.pt",
     "data/train.txt",

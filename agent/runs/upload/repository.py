@@ -1,7 +1,7 @@
 """What git knows of a run's code: its commit and uncommitted changes, and enough for git to answer on the host.
 
 The host gets the last commit and its trees, and the committed version of each edited file. It gets no history, no
-remote's address, and nothing of a file that is not sent.
+remote's address, nothing of a file that is not sent, and no committed versions if the edits touch a secret.
 """
 
 import json
@@ -61,6 +61,8 @@ def version_of(script: Script, sent: Collection[str], workspace: Workspace) -> V
         diff = git_bytes(top, "--literal-pathspecs", "diff", "HEAD", *options, "--", *changed[:1000])[:MAX_DIFF_BYTES]
         text = masked(diff.decode(errors="surrogateescape"), known_secrets(workspace))
         version.files[DIFF_FILE] = text.encode(errors="surrogateescape")
+        if version.files[DIFF_FILE] != diff:  # The committed version may hold a secret that has been taken out.
+            names, changed = names.difference(changed), []
     objects = [commit, tree, *(sha for kind, sha in entries.values() if kind == "tree")]
     objects += [entries[name][1] for name in changed if name in entries and not prefix]
     pack = git_bytes(top, "pack-objects", "--stdout", "--window=0", "-q", given="\n".join(dict.fromkeys(objects)))
