@@ -15,6 +15,7 @@ from agent.runs.upload.withheld import paths_in
 
 MAX_TEXT_BYTES = 2**20
 _FORGIVING = {"ImportError", "ModuleNotFoundError", "Exception", "BaseException"}
+_KERNEL = ("nbclient", "ipykernel.kernelapp")
 _READABLE = (".py", ".sh", ".bash", ".json", *SETTINGS_SUFFIXES)
 # A comment, a docstring and a dictionary's key match without a group, so that they are passed over.
 _PYTHON = re.compile(
@@ -55,6 +56,7 @@ class References:
 
     def __init__(self, script: Script, sources: Mapping[str, Path], arguments: Sequence[str]) -> None:
         self.words: set[str] = set()
+        self.imported: set[str] = set()  # The words of import statements.
         self.mentions: set[Mention] = set()
         self._unread: defaultdict[str, list[str]] = defaultdict(list)
         self._pending = [script.entry]
@@ -82,6 +84,7 @@ class References:
             for match in _PYTHON.finditer(text):
                 if match.lastgroup == "import":
                     self._add_words(match["import"])
+                    self.imported.update(re.findall(r"\w+", match["import"]))
                 elif match.lastgroup:
                     literal = match[match.lastgroup]
                     line = text[text.rfind("\n", 0, match.start()) + 1 :][:500].partition("\n")[0]
@@ -125,7 +128,7 @@ def foreign_imports(script: Script, bundle: Mapping[str, Path], import_path: Ite
     roots += dict.fromkeys(PurePosixPath(file).parent for file in pending)
     # A script may put any of the project's folders on its path.
     own_names = {PurePosixPath(name).stem for name in (*sources, *folders)}
-    found = [Import(name, script.entry, True) for name in ("nbclient", "ipykernel") if script.kind == "notebook"]
+    found = [Import(name, script.entry, True) for name in _KERNEL if script.kind == "notebook"]
     certain = set(pending)
     for file in pending:
         source = sources[file].read_bytes()[:MAX_SOURCE_BYTES] if file in sources else _text_of(script).encode()
