@@ -80,7 +80,7 @@ class Pool:
                     await transport.close()
                     raise
                 self._open[key] = _Connection(transport, channel, HostClient(channel, profile, dict(transport.facts)))
-                channel.send("configure", env=profile.env)
+                channel.send("configure", env=profile.env, workdir=profile.workdir)
             return self._open[key].client
 
     async def _close(self, key: str) -> None:

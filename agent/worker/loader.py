@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import importlib
 import marshal
+import os
 import sys
+import zlib
 from importlib.machinery import ModuleSpec
 from types import CodeType, ModuleType
 
@@ -14,6 +16,7 @@ SOURCES: dict[str, str] = {}
 class Importer:
     def __init__(self, compiled: dict[str, CodeType]) -> None:
         self._compiled = compiled
+        self._cache, self._cached_modules = "", 0
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         if name not in SOURCES:
@@ -36,6 +39,23 @@ class Importer:
     def compiled(self) -> bytes:
         """Return the modules that have been compiled so far, which a supervisor then need not compile again."""
         return marshal.dumps(self._compiled.copy())
+
+    def use_cache(self, path: str) -> None:
+        """Take the modules that an earlier connection compiled. The checksum reveals what a power cut leaves."""
+        self._cache = path
+        if os.access(path, os.R_OK):
+            with open(path, "rb") as file:
+                checksum, code = file.read(4), file.read()
+            if code and checksum == zlib.crc32(code).to_bytes(4, "big"):
+                self._compiled.update(marshal.loads(code))
+                self._cached_modules = len(self._compiled)
+
+    def update_cache(self) -> None:
+        if self._cache and len(self._compiled) > self._cached_modules:
+            self._cached_modules, code = len(self._compiled), self.compiled()
+            with open(f"{self._cache}.{os.urandom(4).hex()}.part", "wb") as file:
+                file.write(zlib.crc32(code).to_bytes(4, "big") + code)
+            os.replace(file.name, self._cache)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import importlib
 import os
 import sys
@@ -13,7 +14,7 @@ from agent.worker import protocol
 from agent.worker.protocol import Call, as_worker_error
 
 READ_FD, WRITE_FD = 3, 4
-# Each is a module and a function in it. The worker is compiled on every connection, so a module loads on first use.
+# Each is a module and a function in it. A module is compiled and loaded on first use.
 OPERATIONS = {
     "configure": "serve.configure",
     "survey": "probe.survey",
@@ -56,8 +57,11 @@ OPERATIONS = {
 IN_ORDER = {"configure", "put", "data_put"}
 
 
-def configure(call: Call, env: dict[str, str]) -> None:
+def configure(call: Call, env: dict[str, str], workdir: str | None = None) -> None:
     os.environ.update(env)
+    if workdir:
+        version = hashlib.sha256(call.program + sys.version.encode()).hexdigest()[:16]
+        globals()["__loader__"].use_cache(os.path.join(protocol.expand(workdir), "blobs", f"worker-{version}"))
 
 
 def load(operation: str) -> Any:

@@ -60,6 +60,15 @@ async def test_a_rerun_sends_no_file_again_and_not_the_script_either(user, box, 
     assert proxy.bytes_up - first < 10_000
 
 
+def test_a_damaged_cache_of_the_compiled_worker_is_passed_over(user):
+    user.json("run", "--command", "true")
+    (cache,) = user.home.glob(".gpu-experiment/blobs/worker-*")
+    cache.write_bytes(cache.read_bytes()[:5000])
+
+    assert user.json("run", "--command", "true")["state"] == "succeeded"
+    assert cache.stat().st_size > 5000
+
+
 async def test_a_supervisor_that_cannot_start_is_reported_though_nobody_waited_for_it(user, service):
     user.write("job.py", "")
     user.profile("local", env={"PYTHONHOME": "/nonexistent"})

@@ -120,6 +120,8 @@ def _spawn(folder: RunFolder, carried_env: dict[str, str], program: bytes) -> su
     finally:
         os.close(alive)
     threading.Thread(target=child.wait, daemon=True).start()
+    with contextlib.suppress(OSError):
+        globals()["__loader__"].update_cache()
     return child
 
 
