@@ -9,7 +9,7 @@ from agent.core.errors import UsageError
 from agent.core.messages import Message, message
 from agent.core.run import Advice, Remark, Run, State
 from agent.core.settings import settings_of_run
-from agent.core.text import tail
+from agent.core.text import decode, tail
 from agent.results.analysis import Analysis, Limits, analyze
 from agent.worker.folder import OWN
 
@@ -19,8 +19,15 @@ _ERRORS = {
     "profiling.unsupported": (
         "Profiling is not supported on|failed to connect to the CUDA driver|driver is not compatible|LibraryNotLoaded"
     ),
-    "profiling.no_kernels": "No kernels were profiled",
 }
+_NOTHING_TO_PROFILE = {
+    "ncu": ("profiling.no_kernels", "No kernels were profiled"),
+    "stalls": ("profiling.no_launches", "No kernels were profiled"),
+    "accesses": ("profiling.no_triton_kernel", "The script launched no Triton kernel"),
+}
+IN_PYTHON = ("torch", "values", "accesses")  # The modes that gpuexp/capture.py records.
+UNDER_NSIGHT = {"nsys": "nsys", "ncu": "ncu", "stalls": "ncu"}  # The others, with their programs.
+WITH_KIT = (*IN_PYTHON, "stalls")
 
 FOLDER = "profile"  # Beside the script's working folder, so that it comes back as files/profile/.
 _READ = {
@@ -28,6 +35,8 @@ _READ = {
     "values": ["values*.json"],
     "nsys": ["*.sqlite"],
     "ncu": ["*-raw.csv", "*-source.csv"],
+    "stalls": ["stalls*.json"],
+    "accesses": ["accesses*.json"],
 }
 _RECORD = {
     # Sampling the CPU needs rights that a container lacks; a graph's kernels are hidden unless asked for.
@@ -36,45 +45,62 @@ _RECORD = {
     # Each kernel's second launch is warm, and is replayed dozens of times. By default ncu would lock the GPU's clocks.
     "ncu": "ncu --set full --clock-control none --target-processes all --kernel-id :::2 --launch-count 40 "
     '--force-overwrite --export "$report"',
+    # The variables make nvcc and Triton keep source lines, and torch.compile name its kernels. The source itself is
+    # not imported, since a script may hold a secret. An older ncu has no Python stacks.
+    "stalls": 'NVCC_APPEND_FLAGS="$NVCC_APPEND_FLAGS -lineinfo" TRITON_DISABLE_LINE_INFO=0 '
+    "TORCHINDUCTOR_UNIQUE_KERNEL_NAMES=1 ncu --section SourceCounters --section SpeedOfLight --section LaunchStats "
+    "--section Occupancy --section SchedulerStats --section WarpStateStats --section MemoryWorkloadAnalysis "
+    "$(ncu --help | grep -q call-stack-type && echo --call-stack-type python) "
+    "--clock-control none --target-processes all --kernel-id ':::{invocations}' --launch-count {launches} "
+    '--force-overwrite --export "$report"',
 }
 _EXPORT = {
     "nsys": 'nsys export --type=sqlite --force-overwrite=true --output="$report.sqlite" "$report.nsys-rep"',
     "ncu": 'ncu --import "$report.ncu-rep" --csv --page raw --print-units base --log-file "$report-raw.csv"\n'
     'ncu --import "$report.ncu-rep" --csv --page source --print-source sass --log-file "$report-source.csv"',
+    "stalls": '[ -f "$report.ncu-rep" ] && PYTHONPATH={top}/{own}/kit "$GPU_EXPERIMENT_PYTHON" '
+    '-m gpuexp.capture_stalls "$report.ncu-rep" "$report.json" {top}/source 2>&3',
 }
 # The report is named for the rank. The script keeps its locale, and its status whatever becomes of the exports.
 _NSIGHT = """command -v {tool} >/dev/null || {{ echo '{tool}: command not found' >&2; exit 127; }}
-mkdir -p {top}/{folder} && report=$(cd {top} && pwd)/{folder}/{tool}${{RANK:+-rank$RANK}}
+mkdir -p {top}/{folder} && report=$(cd {top} && pwd)/{folder}/{mode}${{RANK:+-rank$RANK}}
 kept=$PYTHONPATH && unset PYTHONPATH
 GPU_EXPERIMENT_PATH=$kept {record} bash -c {start} gpu-experiment "$@"
 status=$?
-(export LC_ALL=C; {export}) >>"$report.log" 2>&1
+(export LC_ALL=C; {export}) 3>&2 >>"$report.log" 2>&1
 exit $status"""
 # ncu has a Python of its own, which must not load the script's modules.
 _RESTORE = "export PYTHONPATH=$GPU_EXPERIMENT_PATH; "
 
 
-def explain_error(tool: str, output: str) -> Message | None:
-    """Return why the tool made no profile, with the next step. Return None if its output shows no known error."""
-    missing = rf"\b{tool}: (command )?not found|\b{tool}'?: No such file|No such file or directory: '{tool}'"
-    if re.search(missing, output, re.IGNORECASE):
-        return message("profiling.not_installed", tool=tool)
-    return next((message(code) for code, pattern in _ERRORS.items() if re.search(pattern, output)), None)
+def explain_error(mode: str, output: str) -> Message | None:
+    """Return why the mode made no profile, with the next step. Return None if its output shows no known error."""
+    errors = [_NOTHING_TO_PROFILE[mode]] if mode in _NOTHING_TO_PROFILE else []
+    if tool := UNDER_NSIGHT.get(mode):
+        missing = rf"\b{tool}: (command )?not found|\b{tool}'?: No such file|No such file or directory: '{tool}'"
+        if re.search(missing, output, re.IGNORECASE):
+            return message("profiling.not_installed", tool=tool)
+        errors[:0] = _ERRORS.items()
+    return next((message(code) for code, pattern in errors if re.search(pattern, output)), None)
 
 
 def capture_words(run: Run, top: str) -> list[str]:
     """Return the words that go between Python and the script. `top` leads to the run's folder on the host."""
-    if run.profile not in ("torch", "values"):
+    if run.profile not in IN_PYTHON:
         return []
-    return [f"{top}/{OWN}/kit/gpuexp/capture.py", "--mode", run.profile, "--out", f"{top}/{FOLDER}", "--"]
+    return [f"{top}/{OWN}/kit/gpuexp/capture.py", "--mode", str(run.profile), "--out", f"{top}/{FOLDER}", "--"]
 
 
 def under_nsight(run: Run, start: str, top: str) -> str:
     """Wrap `start`, the bash that executes the program given as its arguments, in nsys or ncu if the run asks."""
-    if (tool := run.profile or "") not in _RECORD:
+    if (mode := run.profile or "") not in UNDER_NSIGHT:
         return start
-    start = shlex.quote(_RESTORE + start)
-    return _NSIGHT.format(top=top, tool=tool, folder=FOLDER, record=_RECORD[tool], start=start, export=_EXPORT[tool])
+    from gpuexp.capture_stalls import INVOCATIONS, MAX_LAUNCHES
+
+    record = _RECORD[mode].format(invocations=INVOCATIONS, launches=MAX_LAUNCHES)
+    export, start = _EXPORT[mode].format(top=top, own=OWN), shlex.quote(_RESTORE + start)
+    names = {"top": top, "tool": UNDER_NSIGHT[mode], "mode": mode, "folder": FOLDER}
+    return _NSIGHT.format(**names, record=record, start=start, export=export)
 
 
 @functools.lru_cache(maxsize=2)  # It is needed when the run ends, and again for its note.
@@ -95,6 +121,14 @@ def analyses(run: Run, folder: Path) -> tuple[list[Analysis], list[str]]:
     return read, problems
 
 
+def _both_ends(log: Path) -> str:
+    """ncu complains at the first kernel, and lets the script print on."""
+    if not log.is_file():
+        return ""
+    with log.open("rb") as file:
+        return "\n".join([decode(file.read(2**20)), *tail(log, 200)])
+
+
 def conclude_profile(run: Run, folder: Path) -> None:
     """Add the profile's advice to the run, or say why there is none."""
     run.warnings.insert(0, Remark.of(message("profiling.not_a_benchmark")))
@@ -103,10 +137,11 @@ def conclude_profile(run: Run, folder: Path) -> None:
     if read and not any(analysis.advice for analysis in read):
         run.conclusions.append(Remark.of(message("profiling.no_advice")))
     error = None
-    if not read and (run.profile == "nsys" or run.profile == "ncu"):
-        error = explain_error(run.profile, "\n".join(tail(folder / "log.txt", 200)))
-    if error:
-        run.reason = f"{run.profile} made no profile"
+    if not read and run.profile:
+        error = explain_error(run.profile, _both_ends(folder / "log.txt"))
+    # A script that failed before its first kernel keeps its own reason.
+    if error and (run.state is State.SUCCEEDED or error.code not in dict(_NOTHING_TO_PROFILE.values())):
+        run.reason = f"{UNDER_NSIGHT.get(run.profile or '', f'--profile {run.profile}')} made no profile"
         run.advice = [Advice(rule="profiler_refused", evidence=run.reason, action=error.en, action_zh=error.zh)]
         run.state = State.FAILED if run.state is State.SUCCEEDED else run.state
     elif not read and any(f"/{FOLDER}/" in left.path for left in run.unfetched):

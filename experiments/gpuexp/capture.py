@@ -1,6 +1,6 @@
 """Runs a script as Python would, and profiles a window of it.
 
-python capture.py --mode torch|values --out DIR -- script.py ARGS
+python capture.py --mode torch|values|accesses --out DIR -- script.py ARGS
 """
 
 from __future__ import annotations
@@ -48,14 +48,16 @@ def main() -> None:
     import argparse
 
     parser = argparse.ArgumentParser(description="Run a script, and profile a window of it.")
-    parser.add_argument("--mode", choices=("torch", "values"), default="torch")
+    parser.add_argument("--mode", choices=("torch", "values", "accesses"), default="torch")
     parser.add_argument("--out", required=True, metavar="DIR")
     parser.add_argument("--steps", type=int, default=5, help="optimizer steps to record (default 5)")
-    parser.add_argument("--seconds", type=float, default=1, help="a window's length without steps (default 1)")
+    about = "a window's length without steps (default 1); for accesses, the time for unsampled programs (default 60)"
+    parser.add_argument("--seconds", type=float, help=about)
     parser.add_argument("command", nargs=argparse.REMAINDER, metavar="-- script.py ARGS")
     options = parser.parse_args()
     command = options.command[1:] if options.command[:1] == ["--"] else options.command
-    if not command or options.steps < 1 or not 0 < options.seconds <= 600:
+    seconds = (60 if options.mode == "accesses" else 1) if options.seconds is None else options.seconds
+    if not command or options.steps < 1 or not 0 < seconds <= 600:
         parser.error("give a script after --, at least 1 step, and between 0 and 600 seconds")
     try:
         os.makedirs(options.out, exist_ok=True)
@@ -63,15 +65,19 @@ def main() -> None:
         parser.error(f"cannot make the folder {options.out}: {error.strerror}")
 
     sys.path.append(os.path.dirname(_HERE))
+    from gpuexp.capture_interpreted import Interpreted
     from gpuexp.capture_window import Window
 
     sys.path.pop()
-    window = Window(options.mode, os.path.abspath(options.out), options.steps, options.seconds)
-    window.arm()
+    out = os.path.abspath(options.out)
+    capture = (
+        Interpreted(out, seconds) if options.mode == "accesses" else Window(options.mode, out, options.steps, seconds)
+    )
+    capture.arm()
     try:
         run_as_main(command[0], command[1:])
     finally:
-        window.finish()
+        capture.finish()
 
 
 if __name__ == "__main__":

@@ -47,19 +47,29 @@ def _importing(frame: FrameType | None) -> bool:
     return _inside(frame, "_find_and_load")
 
 
-def _say(text: str) -> None:
+def say(text: str) -> None:
     with contextlib.suppress(OSError, ValueError):
         print(f"[profile] {text}", file=sys.stderr, flush=True)
 
 
-class _AfterImport:
-    """Calls back once torch has been imported."""
+def output_path(folder: str, name: str) -> str:
+    rank = os.environ.get("RANK", "")
+    return os.path.join(folder, f"{name}-rank{rank}.json" if rank.isdigit() else f"{name}.json")
 
-    def __init__(self, callback: Callable[[], None]) -> None:
-        self._callback = callback
+
+def after_import(module: str, callback: Callable[[], None]) -> None:
+    if module in sys.modules:
+        callback()
+    else:
+        sys.meta_path.insert(0, _AfterImport(module, callback))
+
+
+class _AfterImport:
+    def __init__(self, module: str, callback: Callable[[], None]) -> None:
+        self._module, self._callback = module, callback
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if name != "torch":
+        if name != self._module:
             return None
         others = (finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec"))
         spec: Any = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
@@ -78,9 +88,7 @@ class _AfterImport:
 class Window:
     def __init__(self, mode: str, folder: str, steps: int, seconds: float) -> None:
         self._mode, self._steps, self._seconds = mode, steps, seconds
-        rank = os.environ.get("RANK", "")
-        name = ("trace" if mode == "torch" else "values") + (f"-rank{rank}" if rank.isdigit() else "")
-        self._path = os.path.join(folder, f"{name}.json")
+        self._path = output_path(folder, "trace" if mode == "torch" else "values")
         self._owner = os.getpid(), _thread.get_ident()
         self._recorder: Recorder | None = None
         self._began = self._opened = 0.0
@@ -94,10 +102,7 @@ class Window:
         self._nap.acquire()
 
     def arm(self) -> None:
-        if "torch" in sys.modules:
-            self._attach()
-        else:
-            sys.meta_path.insert(0, _AfterImport(self._attach))
+        after_import("torch", self._attach)
 
     def _attach(self) -> None:
         if self._owner != (os.getpid(), _thread.get_ident()):
@@ -146,7 +151,7 @@ class Window:
             action(*arguments)
         except Exception as error:
             self._done = True
-            _say(f"Profiling failed, and the script goes on without it: {error!r}")
+            say(f"Profiling failed, and the script goes on without it: {error!r}")
         finally:
             self._busy = False
 
@@ -241,6 +246,6 @@ class Window:
         self._safely(self._close, whole or not self._saved)
         self._done = True
         if self._saved:
-            _say(f"Recorded {self._saved}: {self._path}")
+            say(f"Recorded {self._saved}: {self._path}")
         else:
-            _say("Nothing was recorded: the script's main thread did no work with torch, or ended at once.")
+            say("Nothing was recorded: the script's main thread did no work with torch, or ended at once.")

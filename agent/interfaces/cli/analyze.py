@@ -21,8 +21,8 @@ from agent.results.analysis.trace.summary import flame_graph
 def analyze_command(session: Session, file: Path, flame: Path | None, lang: str) -> None:
     """Find what is slow or wasted, from a profiler's or GPU tool's saved output.
 
-    FILE is a torch.profiler trace, an export of Nsight Compute or Nsight Systems, or the output of nvidia-smi,
-    rocm-smi, amd-smi, seff or jobstats.
+    FILE is a torch.profiler trace, a report of Nsight Compute, an export of it or of Nsight Systems, a file that
+    `run --profile` saved, or the output of nvidia-smi, rocm-smi, amd-smi, seff or jobstats.
     """
     if flame and (flame.suffix.lower() != ".png" or flame.is_dir()):
         raise UsageError("usage", f"{flame} is not the name of a PNG file.", "Write it as --flame flame.png.")
@@ -41,6 +41,9 @@ def _show(analysis: Analysis, lang: str) -> None:
         if view.rows:
             say(f"\n{view.title.in_lang(lang)}", fg="cyan", bold=True)
             table([column.in_lang(lang) for column in view.columns], view.cells(lang))
+    for file in analysis.sources:
+        say(f"\n{file.title.in_lang(lang)}", fg="cyan", bold=True)
+        say(file.listing)
     say(f"\n{message('cli.advice').in_lang(lang)}", fg="cyan", bold=True)
     for rank, tip in enumerate(analysis.advice, 1):
         parts = (tip.rule, tip.place and " ".join(tip.place.split()), tip.gain and tip.gain.in_lang(lang))

@@ -11,15 +11,16 @@ from pathlib import Path
 
 from agent.core.errors import UsageError
 from agent.core.text import UTF16_BOMS, decode, printable
-from agent.results.analysis import slurm_jobs, smi
-from agent.results.analysis.nsight import ncu, nsys
+from agent.results.analysis import accesses, slurm_jobs, smi
+from agent.results.analysis.nsight import ncu, nsys, samples
 from agent.results.analysis.report import Analysis, Limits, Unreadable, cut_off, too_large
 from agent.results.analysis.trace import chrome, summary, values
+from gpuexp import capture_report
 
 HEAD_BYTES = 4 * 2**20  # A trace of thousands of ranks lists them all before its events.
 TEXT_SHARE = 16  # Other text is held whole, so it may have only this part of a trace's bytes.
 _KNOWN = (
-    "It reads torch.profiler traces, Nsight Compute's CSV pages, Nsight Systems' SQLite and summaries, "
+    "It reads torch.profiler traces, Nsight Compute's reports and CSV pages, Nsight Systems' SQLite and summaries, "
     "`nvidia-smi -q -x` or `--query-gpu=... --format=csv`, `rocm-smi -a --json`, `amd-smi metric --json`, "
     "seff and jobstats."
 )
@@ -32,9 +33,11 @@ _TOOL_ERROR = r"^(==(ERROR|WARNING)==|SKIPPED:|NVIDIA-SMI has failed|Failed to i
 # A mark near the start of the text, and its reader.
 _TEXTS: dict[str, Callable[[str], Analysis]] = {
     r'\A\s*\{\s*"value_patterns"': values.read,
+    r'\A\s*\{\s*"kernel_accesses"': accesses.read,
+    r'\A\s*\{\s*"stall_samples"': samples.read_export,
     r"<nvidia_smi_log\b": smi.read_nvidia_xml,
     ncu.CSV_HEADER: ncu.read_csv,
-    r'^"?(Address|#)"?,.{0,20}Source"?,': ncu.read_source,
+    samples.PAGE_HEADER: samples.read_page,
     r"^ +Section: .*\n +-{5}(?!.*\n.* Minimum +Maximum +Average$)": ncu.read_text,
     nsys.SUMMARY_MARK: nsys.read_summary,
     r'"card\d+"\s*:\s*\{': smi.read_rocm_smi,
@@ -44,14 +47,15 @@ _TEXTS: dict[str, Callable[[str], Analysis]] = {
     smi.CSV_HEADER: smi.read_nvidia_csv,
 }
 _NCU_RAW = "ncu --import REPORT --page raw --csv > raw.csv, or ncu --set full --page raw --csv PROGRAM > raw.csv"
+_NCU_SOURCE = "ncu --import REPORT --page source --csv --print-source cuda,sass > source.csv"
 _NSYS_OTHER = "a report of nsys with no `Total Time` column"
 _NSYS_KERNELS = "nsys stats --report cuda_gpu_kern_sum REPORT > kernels.txt"
 # Files of the right tools in a form that is not read: the mark, what it is, and the command that gives the right one.
 _OTHER_FORMS = (
-    (r"\ANVR\x00", "an Nsight Compute report", "ncu --import FILE --page raw --csv > raw.csv"),
+    (r'^"Line No","Source"$', "ncu's source page without its SASS", _NCU_SOURCE),
     (r', Invocations \d+$|,"Invocations",', "the output of ncu's --print-summary", _NCU_RAW),
     (r", Context \d+, Stream \d+|^Launch Attribute +Value", "a text page of ncu with no table of details", _NCU_RAW),
-    (r"^-{5}.*\nKernel Name  ", "ncu's source page as text", "ncu --import REPORT --page source --csv > source.csv"),
+    (r"^-{5}.*\nKernel Name  ", "ncu's source page as text", _NCU_SOURCE),
     (r"<th>Total Time", "a summary of nsys as HTML", _NSYS_KERNELS),
     (r"^ *\*\* .+ \(\w+\):\n\n.+\n.|^Start \(\w+\),Duration", _NSYS_OTHER, _NSYS_KERNELS),
     (r"^Processing \[.*\.py\]\.\.\.\n(?!SKIPPED).+\n.", _NSYS_OTHER, _NSYS_KERNELS),
@@ -84,6 +88,8 @@ def _read(path: Path, limits: Limits) -> Analysis:
             file.seek(0)
             if magic == nsys.MAGIC:
                 return nsys.read_sqlite(path, limits)
+            if magic.startswith(capture_report.MAGIC):
+                return samples.read_report(path)
             return _recognise(gzip.GzipFile(fileobj=file) if magic.startswith(b"\x1f\x8b") else file, limits)
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise cut_off("its gzip stream does not end properly") from error
@@ -101,6 +107,8 @@ def _recognise(stream: io.BufferedIOBase, limits: Limits) -> Analysis:
         raise Unreadable("empty", "is empty", "Check that the tool that should have written it succeeded.")
     if head.startswith(nsys.MAGIC):
         raise Unreadable("wrong_form", "is a gzipped SQLite file", "Unpack it first: gunzip FILE")
+    if head.startswith(capture_report.MAGIC):
+        raise Unreadable("wrong_form", "is a gzipped Nsight Compute report", "Unpack it first: gunzip FILE")
     if head.startswith(UTF16_BOMS):
         head, stream = _text(_whole(head, stream, limits)).encode(), io.BytesIO()
     if chrome.is_trace(head):

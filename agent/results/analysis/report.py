@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from agent.core.errors import ErrorKind
@@ -12,6 +12,7 @@ from gpuexp.units import quantity
 
 if TYPE_CHECKING:
     from agent.core.run import Advice
+    from agent.results.analysis.source import SourceFile
     from agent.results.analysis.trace.context import Frame
 
 MAX_TIPS, MAX_ROWS = 8, 10
@@ -27,6 +28,10 @@ class Unreadable(Exception):
 def cut_off(what: str) -> Unreadable:
     hint = "Copy or export it again, once the program that writes it has ended."
     return Unreadable("cut_off", f"is cut off or damaged: {what}", hint)
+
+
+def other_release() -> Unreadable:
+    return Unreadable("wrong_form", "was written by another release", "Upgrade gpu-experiment, or profile again.")
 
 
 def too_large(what: str, setting: str | None = None) -> Unreadable:
@@ -137,10 +142,12 @@ class Analysis:
     tables: list[AnalysisTable] = field(default_factory=list)
     remarks: list[Message] = field(default_factory=list)  # What the file cannot tell.
     tree: "Frame | None" = None
+    sources: "list[SourceFile]" = field(default_factory=list)
 
     def as_json(self) -> dict[str, Any]:
         advice, remarks = [tip.as_json() for tip in self.advice], [remark.en for remark in self.remarks]
-        return {"kind": self.kind, "facts": self.facts, "advice": advice, "remarks": remarks}
+        sources = [asdict(file) for file in self.sources]
+        return {"kind": self.kind, "facts": self.facts, "advice": advice, "remarks": remarks, "sources": sources}
 
 
 def speedup(total: float, saving: float) -> float | None:

@@ -1,14 +1,13 @@
-"""Reads Nsight Compute's pages: raw and details, a launch's metrics; source, its instructions' stall samples."""
+"""Reads the metrics of each launch from Nsight Compute's raw and details pages."""
 
 import csv
 import io
 import re
-from collections import Counter
 from collections.abc import Iterator
 
-from agent.results.analysis.nsight.stalls import Instruction, Launch, analyze_launches, blame
+from agent.results.analysis.nsight.stalls import Launch, analyze_launches
 from agent.results.analysis.report import Analysis, Unreadable, cut_off
-from agent.results.numbers import locale_parser, parse_reading
+from agent.results.numbers import locale_parser
 
 SAMPLED_VALUES = 10_000
 _MICROSECONDS = {"ns": 1e-3, "us": 1, "ms": 1e3, "s": 1e6, "nsecond": 1e-3, "usecond": 1, "msecond": 1e3, "second": 1e6}
@@ -32,6 +31,7 @@ _NAMES = {
     "occupancy_pct": ("sm__warps_active.avg.pct_of_peak_sustained_active", "Achieved Occupancy"),
     "possible_occupancy_pct": ("sm__maximum_warps_per_active_cycle_pct", "Theoretical Occupancy"),
     "fp64_pct": ("sm__pipe_fp64_cycles_active.avg.pct_of_peak_sustained_elapsed",),
+    "dram_bytes_per_s": ("dram__bytes.sum.per_second",),
     "blocks": ("launch__grid_size", "Grid Size"),
     "sms": ("device__attribute_multiprocessor_count", "launch__sm_count", "# SMs"),
     "issue_rate": ("smsp__issue_active.avg.per_cycle_active", "Issued Warp Per Scheduler"),
@@ -73,6 +73,8 @@ def _record(launch: Launch, metric: str, unit: str, value: float) -> None:
         launch.stalls[stall[1]] = value
     elif field == "duration_us":
         launch.duration_us = round(value * _MICROSECONDS[unit], 6) if unit in _MICROSECONDS else None
+    elif field == "dram_bytes_per_s":
+        launch.dram_bytes_per_s = value if unit.startswith("byte/") else None
     elif field and (unit == "%" or not field.endswith("_pct")):  # "Memory Throughput" is also given in bytes.
         setattr(launch, field, value)
 
@@ -83,10 +85,11 @@ def _record_rule(launch: Launch, description: str) -> None:
         launch.sms = int(sms[1])
 
 
-def _rows(text: str, first: str) -> Iterator[list[str]]:
+def rows(text: str, first: str) -> Iterator[list[str]]:
     """Parse CSV from the first line that matches. A live run prints the program's output before its report."""
     start = re.search(first, text, re.MULTILINE)
-    assert start
+    if not start:
+        return iter(())
     # A line with no comma is a message, unless it is the last and unfinished.
     lines = io.StringIO(text[start.start() :])
     kept = (line.lstrip() for line in lines if ("," in line or line[-1] != "\n") and not line.startswith("=="))
@@ -94,15 +97,20 @@ def _rows(text: str, first: str) -> Iterator[list[str]]:
 
 
 def read_csv(text: str) -> Analysis:
-    rows = _rows(text, CSV_HEADER)
-    header = next(rows)
+    return analyze_launches(*read_launches(text))
+
+
+def read_launches(text: str) -> tuple[str, list[Launch]]:
+    """Return the kind of a CSV page, and its launches."""
+    table = rows(text, CSV_HEADER)
+    header = next(table, [])
     details, units = "Metric Name" in header, dict[str, str]()
     if "Kernel Name" not in header or (details and "Metric Value" not in header):
         raise cut_off("its header is incomplete")
     launches: dict[tuple[int, str], Launch] = {}
     metrics = _Metrics()
     page = 0  # Each export numbers its launches from 0.
-    for row in rows:
+    for row in table:
         if row == header:
             page += 1
             continue
@@ -121,7 +129,7 @@ def read_csv(text: str) -> Analysis:
                 if "__" in metric:  # Not the compute capability or a host's address, whose points tell nothing.
                     metrics.add(launch, metric, units.get(metric, ""), value)
     metrics.record()
-    return _analysis("ncu_details" if details else "ncu_raw", list(launches.values()))
+    return "ncu_details" if details else "ncu_raw", _some(list(launches.values()))
 
 
 def read_text(text: str) -> Analysis:
@@ -145,38 +153,11 @@ def read_text(text: str) -> Analysis:
     if unclosed:
         raise cut_off("its last table has no closing dashes")
     metrics.record()
-    return _analysis("ncu_details", launches)
+    return analyze_launches("ncu_details", _some(launches))
 
 
-def read_source(text: str) -> Analysis:
-    launches: list[Launch] = []
-    listings: list[list[Instruction]] = []
-    header: list[str] = []
-    name = "(unnamed kernel)"
-    for row in _rows(text, r'^"?(Kernel Name|Address|#)"?,'):
-        if row[0] == "Kernel Name":
-            name = "".join(row[1:2])
-        elif row[0] in ("Address", "#") and "Source" in row:
-            header = row
-            launches.append(Launch(name, sampled=True))
-            listings.append([])
-        elif len(row) < len(header):
-            raise cut_off("a row is shorter than the header")
-        elif header:
-            cells = dict(zip(header, row, strict=False))
-            columns = (column for column in header if re.fullmatch(r"stall_\w+", column))
-            stalls = Counter({name.removeprefix("stall_"): int(parse_reading(cells[name]) or 0) for name in columns})
-            listings[-1].append(Instruction(" ".join(cells["Source"].split()), +stalls))
-    for launch, listing in zip(launches, listings, strict=True):
-        for instruction in listing:
-            for reason, samples in instruction.stalls.items():
-                launch.stalls[reason] = launch.stalls.get(reason, 0) + samples
-        launch.blame = blame(listing)
-    return _analysis("ncu_source", launches if any(listings) else [])
-
-
-def _analysis(kind: str, launches: list[Launch]) -> Analysis:
+def _some(launches: list[Launch]) -> list[Launch]:
     if not launches:
         hint = "Export it again: ncu --import REPORT.ncu-rep --page raw --csv"
         raise Unreadable("cut_off", "is a page of Nsight Compute that is cut off before its first kernel", hint)
-    return analyze_launches(kind, launches)
+    return launches

@@ -5,7 +5,7 @@ from typing import Annotated
 import msgspec
 
 from agent.core.messages import message
-from agent.results.analysis.report import MAX_TIPS, Analysis, AnalysisTable, Tip, Unreadable, cut_off, labels, size
+from agent.results.analysis.report import MAX_TIPS, Analysis, AnalysisTable, Tip, cut_off, labels, other_release, size
 
 FORMAT, MAX_LISTED = 1, 30
 _PATTERNS = {
@@ -45,7 +45,7 @@ def read(text: str) -> Analysis:
     except (msgspec.DecodeError, RecursionError) as error:
         raise cut_off(f"its JSON is not valid ({error})") from error
     if report.value_patterns != FORMAT or any(found.pattern not in _PATTERNS for found in report.patterns):
-        raise Unreadable("wrong_form", "was written by another release", "Upgrade gpu-experiment, or profile again.")
+        raise other_release()
     patterns = sorted(report.patterns, key=lambda found: -found.bytes)
     headline = message("analysis.values_checked", count=report.operators, written=size(report.bytes_written))
     rows = [[size(p.bytes), p.pattern, p.place, p.operator, p.tensor] for p in patterns[:MAX_LISTED]]
