@@ -257,7 +257,7 @@ class Run(Stored):
     resumed_from: str | None = None
     metrics: dict[str, str] = {}
     keep: list[str] = []
-    profile: Literal["torch", "values", "nsys", "ncu"] | None = None
+    profile: Literal["torch", "values", "nsys", "ncu", "stalls", "accesses"] | None = None
     part_of: str | None = Field(default=None, description="Its sweep, its comparison or `verify:ID`.")
     point: dict[str, Any] = Field(default={}, description="In a sweep, its values of `--set`.")
     price_per_hour: float | None = None

@@ -71,7 +71,7 @@ class RunSpec(Strict):
         "--metric NAME=REGEX", "Read a named number from the log with a regex.", {}, result=True, max_length=20
     )
     keep: list[Text] = _option("--keep KEY", "Which findings go in MEMORY.md; globs work.", [], max_length=MAX_KEPT)
-    profile: Literal["torch", "values", "nsys", "ncu"] | None = _option(
+    profile: Literal["torch", "values", "nsys", "ncu", "stalls", "accesses"] | None = _option(
         "--profile", "Find out why it is slow. Its timings stay out of MEMORY.md.", result=True
     )
     stall_minutes: float | None = _option("--stall MINUTES", "Stop it after this long with no output or GPU use.", gt=0)

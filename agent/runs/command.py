@@ -14,7 +14,7 @@ from agent.core.replies import OWN
 from agent.core.run import Run
 from agent.hosts.bootstrap import definitions_for
 from agent.hosts.program import NOTEBOOK_RUNNER
-from agent.results.profiling import capture_words, under_nsight
+from agent.results.profiling import UNDER_NSIGHT, capture_words, under_nsight
 from gpuexp.signature import as_typed
 
 COMMAND_FILE = "gpu-experiment-command.sh"
@@ -88,7 +88,7 @@ def _programs(steps: list[list[str]]) -> list[Path]:
 def command_line(run: Run, source: bytes) -> tuple[bool, list[str]]:
     """Return whether the host's Python goes before the words, and the words."""
     launch = _LAUNCHERS.get(run.source.kind, _shell)(run, source)
-    if launch.start == _PYTHON and not (run.setup or run.profile in ("nsys", "ncu")):
+    if launch.start == _PYTHON and not (run.setup or run.profile in UNDER_NSIGHT):
         return True, launch.words
     setup = f"{definitions_for(run.setup)}\n{_SETUP.format(setup=shlex.quote(run.setup))}" if run.setup else ""
     script = setup + launch.functions + under_nsight(run, launch.start, _top(run))

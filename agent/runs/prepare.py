@@ -19,6 +19,7 @@ from agent.core.settings import validate
 from agent.core.slurm import Slurm
 from agent.core.spec import SLURM_FIELDS, RunSpec
 from agent.hosts.client import HostClient
+from agent.results.profiling import IN_PYTHON, WITH_KIT
 from agent.results.readers.log import refuse_bare
 from agent.runs import check, command, launch, project, resume
 from agent.runs.context import Context
@@ -90,7 +91,7 @@ async def prepare(
     typed_by_user = not (context.policy.is_model or script.by_model or (earlier and earlier.by_model))
     spec = spec if profile.kind == "local" else project.with_relative_paths(spec, script)
     files = await gather_files(context, script, data, spec, typed_by_user)
-    if spec.profile in ("torch", "values"):
+    if spec.profile in WITH_KIT:
         files |= kit()
     declared, version = await asyncio.gather(
         asyncio.to_thread(read_declared, script, spec.packages),
@@ -184,9 +185,9 @@ def check_spec(spec: RunSpec, script: Script) -> None:
 
         script.resolve(dict(pairs(spec.arguments)), "full")
     refuse_bare(spec.metrics)
-    if spec.profile in ("torch", "values") and script.kind != "python":
+    if spec.profile in IN_PYTHON and script.kind != "python":
         message = f"--profile {spec.profile} needs a Python file, and {script.name} is not one."
-        raise UsageError("usage", message, "Run the .py file itself, or use --profile nsys.")
+        raise UsageError("usage", message, "Run the .py file itself, or use --profile nsys or stalls.")
     if script.kind == "command" and spec.arguments:
         raise UsageError("usage", "A command takes no arguments after it.", "Write them inside --command.")
     if script.signature and spec.arguments:

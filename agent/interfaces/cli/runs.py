@@ -82,7 +82,7 @@ def _untangled(typed: dict[str, Any], after_dashes: list[str]) -> dict[str, Any]
     positional = [word for word in (typed["experiment"], *typed["arguments"]) if word is not None]
     if positional != after_dashes:  # An experiment was named.
         return typed
-    if typed["profile"] not in (None, "torch", "values", "nsys", "ncu") and not typed["command"]:
+    if typed["profile"] not in (None, "torch", "values", "nsys", "ncu", "stalls", "accesses") and not typed["command"]:
         return typed | {"profile": "torch", "experiment": typed["profile"], "arguments": after_dashes}
     return typed | {"experiment": None, "arguments": after_dashes} if typed["resume"] else typed
 
