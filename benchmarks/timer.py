@@ -6,7 +6,7 @@ import time
 from functools import partial
 
 import torch
-from triton.testing import do_bench  # type: ignore[import-not-found]
+from triton.testing import do_bench  # type: ignore[import-not-found, import-untyped, unused-ignore]
 
 from gpuexp import Lab, experiment
 from gpuexp.timing import REST_S
