@@ -61,6 +61,55 @@ def test_nsight_sees_kernels(user, show, tool, pattern, key):
     assert found and "## Profile" in user.read(run["note"])
 
 
+def marked_line(user, script, mark):
+    lines = user.read(f"scripts/{script}").splitlines()
+    return f"{script}:{next(number for number, line in enumerate(lines, 1) if line.endswith(f' {mark}'))}"
+
+
+def sampled(user, script):
+    run = user.script(script, "--profile=stalls", status=None)
+    for tip in run["advice"]:
+        if tip["rule"] == "profiler_refused" and "saw no kernel" not in tip["action"]:
+            pytest.skip(tip["action"])
+    user.from_here_needs_a_gpu()
+    assert run["state"] == "succeeded", user.log(run)
+    return run, user.json("analyze", f"{run['dir']}/files/profile/stalls.json")
+
+
+def test_stalls_of_a_cuda_file_are_traced_to_the_planted_line(user, show):
+    run, found = sampled(user, "conflicts.cu")
+
+    tip = run["advice"][0]
+    plain = values(user.script("conflicts.cu", "--metric=gain=gain: (\\S+)"))
+    show(rule=tip["rule"], estimated=tip["max_speedup"], measured=plain["gain"], remarks=found["remarks"])
+    assert tip["rule"] == "bank_conflicts"
+    assert "column_sum" in tip["place"]
+    assert tip["place"].endswith(marked_line(user, "conflicts.cu", "bank_conflicts"))
+    assert "// bank_conflicts" in user.read(run["note"])
+
+
+def test_stalls_of_triton_and_compiled_kernels_have_their_source(user, show):
+    run, found = sampled(user, "strided.py")
+
+    launches = dict(zip(found["facts"]["kernel_names"], found["facts"]["launches"], strict=True))
+    show(launches=launches, places=[tip["place"] for tip in run["advice"]], remarks=found["remarks"])
+    place = next(tip["place"] for tip in run["advice"] if tip["rule"] == "uncoalesced_access")
+    assert place.endswith(marked_line(user, "strided.py", "uncoalesced_access"))
+    assert launches["column_sums"] == 16  # Launches 1, 4 and 16 of its 20 were measured.
+    compiled = [file for file in found["sources"] if file["kernel"].startswith("triton_")]
+    assert any("tl.load" in line["text"] for file in compiled for line in file["lines"])
+    if "call-stack-type" in user.keep("ncu-help.txt", "ncu", "--help"):
+        assert place.partition(" → ")[0].endswith(marked_line(user, "strided.py", "launch"))
+
+
+def test_the_access_profiler_finds_a_strided_load(user):
+    run = user.script("strided.py", "--profile=accesses", arguments=[256])
+
+    (tip,) = run["advice"]
+    assert tip["rule"] == "uncoalesced_access"
+    assert tip["place"].endswith(marked_line(user, "strided.py", "uncoalesced_access"))
+
+
 @pytest.mark.parametrize(("products", "verdict"), [(200, "same"), (50, "better")])
 def test_compare_finds_what_was_put_there(user, show, products, verdict):
     sides = (f"scripts/products.py {user.device} {count}" for count in (200, products))
