@@ -182,8 +182,7 @@ class AccessRecorder:
 
     def _on_swap(self, original: Any, pointers: Any, *rest: Any) -> Any:
         self._settle()
-        every = self._interpreter.TensorHandle(np.ones(pointers.data.shape, bool), self._interpreter.tl.int1)
-        inside = self._checked("atomic", pointers, every)[1].data
+        inside = self._checked("atomic", pointers, self._as_mask(np.ones(pointers.data.shape)))[1].data
         if not inside.all():  # It takes no mask, so those lanes are sent to spare memory.
             spare = np.zeros(1, np.uint64)
             pointers = type(pointers)(np.where(inside, pointers.data, np.uint64(spare.ctypes.data)), pointers.dtype)
@@ -192,9 +191,9 @@ class AccessRecorder:
     def _checked(self, access: str, pointers: Any, mask: Any) -> tuple[Site | None, Any, _Buffer | None]:
         """Return the site if the access is recorded, the mask less any lane that is out of bounds, and the tensor."""
         addresses, element_bytes = pointers.data, max(pointers.get_element_ty().primitive_bitwidth // 8, 1)
-        buffer = getattr(pointers, "buffer", None) or self._holding(addresses, mask.data)
-        if mask.data.shape != addresses.shape or mask.data.dtype != bool:
-            mask = type(mask)(np.broadcast_to(mask.data, addresses.shape).astype(bool), mask.dtype)
+        if isinstance(mask, np.ndarray) or mask.data.shape != addresses.shape or mask.data.dtype != bool:
+            mask = self._as_mask(np.broadcast_to(np.asarray(mask.data), addresses.shape))  # A block pointer's is bare.
+        buffer = getattr(pointers, "buffer", None) or self._holding(addresses[mask.data])
         if buffer is None:
             self._unchecked += bool(mask.data.any())
         elif int(addresses.min()) < buffer.start or int(addresses.max()) + element_bytes > buffer.end:
@@ -202,13 +201,15 @@ class AccessRecorder:
             if outside.any():
                 if self._addresses_sound:
                     self._count_outside(self._site(access, pointers, buffer), addresses[outside], buffer)
-                return None, type(mask)(mask.data & ~outside, mask.dtype), buffer
+                return None, self._as_mask(mask.data & ~outside), buffer
         is_recorded = self._recording and self._addresses_sound and access != "atomic"
         return self._site(access, pointers, buffer) if is_recorded else None, mask, buffer
 
-    def _holding(self, addresses: Array, mask: Array) -> _Buffer | None:
+    def _as_mask(self, lanes: Array) -> Any:
+        return self._interpreter.TensorHandle(lanes.astype(bool), self._interpreter.tl.int1)
+
+    def _holding(self, active: Array) -> _Buffer | None:
         """For a pointer of unknown descent, such as one from a table: the tensor in which all its lanes fall."""
-        active = addresses[np.broadcast_to(mask, addresses.shape).astype(bool)]
         low, high = (int(active.min()), int(active.max())) if active.size else (0, 0)
         return next((buffer for buffer in self._buffers if buffer.start <= low and high < buffer.end), None)
 
