@@ -2,6 +2,7 @@
 
 import csv
 import io
+import json
 from collections import Counter
 
 import pytest
@@ -142,6 +143,19 @@ def test_a_count_of_samples_is_the_same_in_every_locale(tmp_path, count):
     (tmp_path / "page.csv").write_text(page.getvalue(), "utf-8")
 
     assert analyze(tmp_path / "page.csv").facts["stall_causes"][0][0]["samples"] == 1200
+
+
+def test_a_report_without_samples_still_gives_its_metrics_and_says_why(tmp_path):
+    metrics = '"ID","Kernel Name","gpu__time_duration.sum"\n"","","ns"\n"0","k","5000"\n'
+    kernel = {"total_ns": 5000, "launches": 1, "metrics_page": metrics, "source_page": "", "lines_page": ""}
+    kernel |= {"controls": [], "inlined": {}, "stack": []}
+    export = {"stall_samples": 1, "root": "", "launches": 1, "kernel_count": 1, "total_ns": 5000, "thinned": False}
+    (tmp_path / "stalls.json").write_text(json.dumps(export | {"kernels": [kernel], "files": {}}))
+
+    analysis = analyze(tmp_path / "stalls.json")
+
+    assert (analysis.facts["duration_us"], analysis.advice, analysis.sources) == ([5], [], [])
+    assert "nsight.no_samples" in [remark.code for remark in analysis.remarks]
 
 
 @pytest.mark.parametrize("text", ['{"stall_samples": 1, "kernels": [', '{"kernel_accesses": 1, "kernels": 3}'])
