@@ -5,14 +5,19 @@ BIN := .venv/bin
 
 install: .venv/installed
 
-.venv/installed: pyproject.toml
+# The product alone. The tests' libraries are some gigabytes more.
+.venv/runnable: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed. Try: make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet torch==2.13.0 --editable '.[dev]'
+	$(BIN)/pip install --quiet torch==2.13.0 --editable .
 	@$(BIN)/python -m compileall -q agent experiments/gpuexp
 	@touch $@
 
-run: install
+.venv/installed: .venv/runnable
+	$(BIN)/pip install --quiet torch==2.13.0 --editable '.[dev]'
+	@touch $@
+
+run: .venv/runnable
 	$(BIN)/python -m agent run gpu_cuda_graph_deep --host local
 
 test: install

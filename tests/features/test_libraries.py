@@ -2,9 +2,7 @@
 
 import csv
 import json
-import os
 from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
 
@@ -12,7 +10,6 @@ from support import CHECKOUT, need
 from support.reading import read
 
 pytestmark = pytest.mark.slow
-TRITON = Path(os.environ.get("GPU_EXPERIMENT_TEST_TRITON", "/nonexistent"))
 
 
 @pytest.fixture
@@ -118,9 +115,7 @@ async def test_google_benchmark_gives_each_benchmarks_median(run_script):
 
 
 async def test_tritons_report_gives_its_largest_size_and_one_table(user, service, run_script):
-    need((TRITON / "triton").is_dir(), "GPU_EXPERIMENT_TEST_TRITON, as .ci/run sets it")
-
-    run, values, _ = await run_script("triton_report.py", "pandas", env={"PYTHONPATH": str(TRITON)})
+    run, values, _ = await run_script("triton_report.py", "triton")
 
     assert list(values.values())[:-1] == [8.192, 12.288]
     assert run.findings[0].label == "M=4096, N=4096"
