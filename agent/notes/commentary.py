@@ -11,7 +11,10 @@ from pathlib import Path
 from agent.core.errors import UsageError
 from agent.core.run import Finding, Run
 from agent.core.text import decode
+from agent.results.cells import parse_cell
+from agent.results.model import number_in
 from agent.results.records import Cell, read_records
+from agent.results.stored import load_results
 from gpuexp.units import scale_for, unit_of
 
 # For each dimension, its units by their size in the first one.
@@ -162,7 +165,16 @@ def _facts(run: Run, folder: Path) -> Iterator[Quantity]:
         yield from _readings(finding.key, finding, run)
     for key, cell in cells:
         yield from _readings(key, cell, run)
-    for name, value in run.parameters.items():
+    stored = load_results(folder)
+    for read in stored.tables:
+        for column, written in (pair for row in read.rows for pair in zip(read.columns, row, strict=False)):
+            bare = parse_cell(written) if isinstance(written, str) else written
+            if isinstance(bare, int | float) and number_in(bare) is not None and column not in read.sizes:
+                yield from _readings(column, Cell(value=bare), run)
+            elif written is not None:
+                yield from quantities_in(str(written))
+    yield from (Quantity(finding.step) for finding in run.findings if finding.step is not None)
+    for name, value in (stored.settings | run.parameters).items():
         for number in quantities_in(json.dumps(value)):
             yield Quantity.of(number.value * (number.sign or 1), unit_of(name)[0] or name.rpartition("_")[2])
     yield from map(Quantity, [len(run.gates), sum(gate.passed for gate in run.gates), run.exit_code or 0])

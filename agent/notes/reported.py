@@ -11,10 +11,9 @@ from typing import Any
 from agent.core.run import Remark, Run
 from agent.notes.plots import MAX_LINES, draw_curves, draw_lines, lines_of
 from agent.results import keys, records
-from agent.results.cells import number_in, parse_cell
 from agent.results.curves import Curve, load_curves
 from agent.results.findings import better_bests, headlines
-from agent.results.model import Figure, Setting, Table, converted
+from agent.results.model import Figure, Setting, Table, converted, number_in
 from agent.results.stored import load_results
 from gpuexp.units import digits
 
@@ -94,6 +93,8 @@ def _picture(table: Table) -> Callable[[], bytes] | None:
     """Plot the columns that measure the same thing as the headline's over the table's first size."""
     if not table.sizes or table.sizes[0] not in table.columns:
         return None
+    from agent.results.cells import parse_cell
+
     rows, units = [], dict[str, str]()
     for cells in table.rows:
         row = {}

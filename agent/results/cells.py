@@ -6,22 +6,26 @@ import unicodedata
 from typing import Literal
 
 from agent.results.model import Cell, Figure, Number
+from agent.results.numbers import NOT_FINITE
 
 Mark = Literal[".", ","]
 MAX_CHARS = 200
 DIGITS = r"(?:(?:[1-9]\d{0,2}(?:,\d{3})+(?!\d)|\d{1,3}(?:_\d{3})+(?!\d)|\d+)(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?"
-NO_NUMBER = r"-?\b(?:nan|NaN|NAN|inf|Inf|INF|[Ii]nfinity|OOM|N/A|n/a|None)\b"
+NO_NUMBER = r"[-+]?\b(?:nan|NaN|NAN|inf|Inf|INF|[Ii]nfinity|OOM|N/A|n/a|None)\b"
 # A number in running text. The digits of fp16, top-1, acc@5 and 1.2.3 are none.
 TOKEN = re.compile(rf"(?=[-+−.\dnNiIO])((?<![\w.@])(?<![A-Za-z]-)[-+−]?{DIGITS}(?!\.?\d)|{NO_NUMBER})", re.ASCII)
 MAGNITUDES = {"k": 1e3, "K": 1e3, "M": 1e6, "G": 1e9, "T": 1e12, "万": 1e4, "亿": 1e8}  # B may be bytes.
 _UNITS = (
-    r"(?:[A-Za-z]+|[\u4e00-\u9fff]{1,2})/(?:s|sec|second|秒)|[mµμun]?s/[a-z]+|[mµμun]?s|secs?|seconds?|min|h|毫秒|微秒|秒"
-    r"|[KMGT]i?B|[KMGT]?FLOPS?|[TG]FLOPs|[MG]Hz|[MG]bps|dB|W|°C|%|[x×倍]"
+    r"(?:(?:total |input |output )?[A-Za-z]+|[^\W\x00-\xff]{1,2})/(?:s|sec|second|秒)(?:/GPU)?|[mµμun]?s/[a-z]+"
+    r"|[mµμun]?s|secs?|seconds?|mins?|minutes?|h|hours?|毫秒|微秒|秒|分钟|小时"
+    r"|[KMGT]i?B|[KMGT]?FLOPS?|[TG]FLOPs|[MG]Hz|[MG]bps|dB|W|°C|[%％]|[x×倍]"
 )
 # What may follow a number. A word before a colon is the next name, as in `loss 0.3 min: 0.1`.
 UNIT = re.compile(rf"(?P<magnitude>[{''.join(MAGNITUDES)}](?![A-Za-z]))? ?(?P<unit>(?:{_UNITS})(?![A-Za-z_/:=]))?")
 _SAME_UNITS = {"sec": "s", "secs": "s", "second": "s", "seconds": "s", "秒": "s", "毫秒": "ms", "微秒": "us"}
-_SAME_UNITS |= {"μs": "us", "µs": "us", "×": "x", "倍": "x"}
+_SAME_UNITS |= {"μs": "us", "µs": "us", "×": "x", "倍": "x", "％": "%"}
+_SAME_UNITS |= {"mins": "min", "minute": "min", "minutes": "min", "分钟": "min"}
+_SAME_UNITS |= {"hour": "h", "hours": "h", "小时": "h"}
 _WRAPPED = re.compile(
     r"(?:[\w.]*(?:[Tt]ensor|[Aa]rray|float\d*|int\d*|Decimal))\(['\[]*([^,()\[\]']+)['\]]*(?:, ?\w+=.*)?\)"
 )
@@ -29,7 +33,11 @@ _CELL = re.compile(r"[$€£¥]?([-+]?[\d.,](?:[\d.,_]|[ '’](?=\d{3}(?!\d)))*(
 _WITH_POINT = re.compile(rf"[-+]?{DIGITS}")
 _WITH_COMMA = re.compile(r"[-+]?(?:[1-9]\d{0,2}(?:\.\d{3})+|\d+)(?:,\d+)?(?:[eE][-+]?\d+)?")
 _SPREAD = re.compile(r" ?(?:±|\+/?-) ?[\d.,e-]+| \([-+±]?[\d.,e]+ ?[%x]?\)")
-_NOT_FINITE = re.compile(r"(?i)[-+]?(nan(\(\w*\))?|inf(inity)?|1\.#(inf|ind|qnan)\d*)")
+_DURATION = re.compile(
+    r"(?<![\w.])(?=\d+ ?[hm小分])(?:(\d{1,4}) ?(?:h|小时) ?)?(?:(\d{1,4}) ?(?:min|m|分钟?) ?)?"
+    r"(?:(\d{1,2}(?:\.\d{1,9})?) ?(?:sec|s|秒))?(?<! )(?![\w/])",
+    re.ASCII,
+)
 _MISSING = re.compile(
     r"(?i)oom|n/?a|#n/a|<na>|(?-i:None)|null|[-–—]+|#\w+[/!?]\S*|(cuda )?out of memory.*"
     r"|fail(ed)?|error.*|timeout|skip(ped)?|显存不足|失败|跳过"
@@ -47,17 +55,22 @@ def to_number(text: str) -> Number:
         return to_number(plain) if plain != text else math.nan
 
 
+def with_seconds(text: str) -> str:
+    """Write each time of several parts, such as `1m 23s`, as one number."""
+
+    def in_seconds(match: re.Match[str]) -> str:
+        parts = [float(part) * size for part, size in zip(match.groups(), (3600, 60, 1), strict=True) if part]
+        return f"{sum(parts):.12g}s" if len(parts) > 1 else match[0]
+
+    return _DURATION.sub(in_seconds, text)
+
+
 def scaled(value: Number, magnitude: str | None) -> Number:
     return float(f"{value * MAGNITUDES[magnitude]:.15g}") if magnitude else value
 
 
 def unit_named(text: str | None) -> str:
     return _SAME_UNITS.get(text or "", text or "")
-
-
-def is_not_finite(text: str) -> bool:
-    """Return whether a word stands for the result of arithmetic, as NaN does and OOM does not."""
-    return not text or bool(_NOT_FINITE.search(text))
 
 
 def mark_of(text: str) -> Mark | Literal["either"] | None:
@@ -79,10 +92,10 @@ def parse_cell(text: str, mark: Mark = ".") -> Cell:
             return int(text) if text.lstrip("+-").isdigit() else float(text)
         except ValueError:
             pass
-    plain = unicodedata.normalize("NFKC", text).replace("−", "-").strip("*`'\"= ")
+    plain = with_seconds(unicodedata.normalize("NFKC", text)).replace("−", "-").strip("*`'\"= ")
     if wrapped := _WRAPPED.fullmatch(plain):
         plain = wrapped[1].strip()
-    if _NOT_FINITE.fullmatch(plain.removesuffix("%")):
+    if NOT_FINITE.fullmatch(plain.removesuffix("%")):
         return math.nan
     if _MISSING.fullmatch(plain):
         return Figure(math.nan, text=text)
@@ -104,9 +117,3 @@ def _number(digits: str, mark: Mark) -> Number | None:
     if _WITH_COMMA.fullmatch(digits) and (mark == "," or not point):
         return to_number(digits.replace(".", "").replace(",", "."))
     return to_number(digits) if point else None
-
-
-def number_in(cell: Cell) -> Number | None:
-    """Return a cell's number if it has a finite one."""
-    value = cell.value if isinstance(cell, Figure) else cell
-    return value if isinstance(value, int | float) and abs(value) < 1e308 else None

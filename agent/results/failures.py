@@ -19,7 +19,9 @@ _LOG_RULES = {
     "missing_module": r"^ModuleNotFoundError",
     "missing_file": r"^FileNotFoundError|Parent directory .* does not exist",
 }
-_LOSS = re.compile(r"(?i)^(?!.*(best|min|max)[^a-z]).*(loss(es)?|损失)(_step|_epoch|\.\d+)?$")
+_LOSS = re.compile(
+    r"(?i)^(?!.*(best|min|max)[^a-z]).*(loss(es)?|损失)(_step|_epoch|\.\d+|[/_](train|val|valid|test|eval))?$"
+)
 _PRINTED_LOSS = re.compile(r"""(?i)(?<![\w/])([\w/]{1,40})["']? ?[:=： ] *["']?(?:tensor\()?-?(nan\b|inf\b|\.?\d)""")
 # bash 5.2 no longer shows the CR that it finds on a #! line.
 _CRLF = (

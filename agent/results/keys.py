@@ -27,13 +27,13 @@ def _set(words: str) -> frozenset[str]:
 
 
 _HIGHER = _set("""acc accs accuracy accuracies f1 auc auroc auprc precision recall map ap iou miou dice bleu rouge
-    rougel rougelsum meteor psnr ssim ndcg mrr em match r2 reward rewards top pass correlation pearson spearman mcc""")
+    rougel rougelsum meteor psnr ssim ndcg mrr em match r2 reward rewards pass correlation pearson spearman mcc""")
 _LOWER = _set("error err perplexity ppl mse mae rmse mape wer cer fid lpips bpb bpc")
 _LOSSES = _set("loss losses nll")
 _RATES = _set("throughput tflops gflops tflop gflop fps qps tps rps gbps bandwidth speedup speed mfu goodput")
 _TIMES = _set("time runtime latency latencies elapsed duration took seconds sec secs ms us µs ns ttft tpot itl e2el")
 # After one of these, an earlier word no longer says what the number is, as in `loss_scale`.
-_OTHER_THINGS = _set("scale weight coef count threshold size type fn interval limit len length bytes memory mem")
+_OTHER_THINGS = _set("scale weight coef count threshold size type fn interval limit len length bytes memory mem code")
 _SPREADS = _set("std stddev stdev stderr var variance cv sem 标准差")
 _QUALIFIER = re.compile(r"mean|avg|average|median|min|max|best|last|final|total|value|percentiles?|p?\d+")
 _CHINESE: tuple[tuple[str, Kind, Direction], ...] = (
@@ -54,14 +54,15 @@ _PHASES: dict[str, Phase] = {
 _STEPS = "global_step step iter iteration it update num_updates 步数 步 迭代 episode steps iters iterations".split()  # noqa: SIM905
 _EPOCHS = ["epoch", "ep", "轮次", "轮", "round", "epochs"]
 _COUNTERS = _set("""timestamp date batch_idx idx index id v_num eta remaining rank local_rank pid fold trial hp_metric
-    best_global_step num_input_tokens_seen current_step current_epoch""")
+    best_global_step num_input_tokens_seen current_step current_epoch micro_step total_timesteps consumed_samples
+    consumed_tokens""")
 _SETTING = re.compile(
     r"""lr(_.*)?|.*_lr|(.*_)?(learning_rate|batch_size|seed|weight_decay|dropout|pdrop|momentum)|batchsize|bs
     |(num|n|max|total|warmup|train|num_train|logging|save|eval|grad_acc|grad_accum)_(steps|iters|epochs|iterations)
     |(num|n)_(layers?|heads?|embd|workers|classes|gpus|threads|prompts|requests|warmup|shot|fewshot)|layers|heads
     |(hidden|vocab|block|world|img|image)_(size|dim)|d_model|(max_)?seq_len(gth)?|max_length|(input|output|sample)_len
     |gradient_accumulation_steps|grad_acc|grad_clip|max_grad_norm|warmup(_ratio)?|label_smoothing|beta[12]|timeout
-    |request_rate|burstiness|max_concurrency|best_of|version|repetitions|学习率|批大小|批量大小|随机种子""",
+    |top_[kp]|mixed_precision|request_rate|burstiness|max_concurrency|best_of|version|repetitions|学习率|批大小|批量大小|随机种子""",
     re.VERBOSE,
 )
 _SIZE = re.compile(
@@ -69,6 +70,10 @@ _SIZE = re.compile(
     |seq|seqlen|context|width|depth|rank|bits|tp|pp|dp|fold|.*(大小|长度|尺寸|规模|维度|批次|批量|层数|并发数?)""",
     re.VERBOSE,
 )
+
+
+def joined(*parts: str) -> str:
+    return ".".join(filter(None, parts))[:MAX_KEY_CHARS]
 
 
 @lru_cache(2**14)
@@ -104,7 +109,7 @@ def meaning(key: str, unit: str = "") -> tuple[Kind, Direction | None]:
         stem = word if word in _HIGHER else word.rstrip("0123456789")
         if word in _OTHER_THINGS:
             break
-        if stem in _HIGHER or stem in _LOWER:
+        if stem in _HIGHER or stem in _LOWER or (stem == "top" and re.search(r"(?i)top[-_ ]?\d", name)):
             return Kind.QUALITY, "higher" if _LOWER.isdisjoint(words(name)) else "lower"
         if stem in _LOSSES:
             return Kind.LOSS, "lower"
@@ -123,6 +128,20 @@ def meaning(key: str, unit: str = "") -> tuple[Kind, Direction | None]:
 def is_measure(key: str, unit: str = "") -> bool:
     """Return whether the name or the unit alone shows that this is a result."""
     return meaning(key, unit)[0] is not Kind.OTHER or "peak" in words(key) or "峰值" in key
+
+
+def is_quality(key: str) -> bool:
+    """Return whether this says how good a model is, as an accuracy or a loss does."""
+    return meaning(key)[0] in (Kind.QUALITY, Kind.LOSS)
+
+
+def is_held_out(word: str) -> bool:
+    return phase_of_word(word) in ("val", "test")
+
+
+def in_phase(phase: str, key: str) -> str:
+    """Return the key of an accuracy or a loss that was printed under a word such as `val`."""
+    return f"{phase}_{key}" if phase and is_quality(key) and not phase_of(key) else key
 
 
 def is_spread(key: str) -> bool:
@@ -177,7 +196,8 @@ def is_counter(key: str) -> bool:
 @lru_cache(2**14)
 def is_setting(key: str) -> bool:
     """Return whether the name is that of a hyperparameter."""
-    return bool(_SETTING.fullmatch(_plain(key))) and _LOSSES.isdisjoint(words(own_name(key)))
+    is_named = _SETTING.fullmatch(_plain(key)) or own_name(key).startswith(("lr/", "learning_rate/"))
+    return bool(is_named) and _LOSSES.isdisjoint(words(own_name(key)))
 
 
 def is_size(name: str) -> bool:
@@ -191,9 +211,10 @@ def is_aside(key: str) -> bool:
     return (meaning(key)[0] in (Kind.RATE, Kind.TIME) and words(key)[:1] == ("eval",)) or "flos" in words(key)
 
 
-def rank(key: str, unit: str = "") -> tuple[int, bool]:
+def rank(key: str, unit: str = "") -> tuple[int, bool, bool]:
     """Sort findings as a paper would: held-out quality, then loss, throughput and latency, then the rest."""
     kind, phase, named = meaning(key, unit)[0], phase_of(key), words(key)
+    phase = "val" if not phase and key.startswith("metrics/") and key.endswith(")") else phase  # Ultralytics
     is_item = key.rpartition(".")[2].isdigit() and "@" not in key
     if is_spread(key) or is_item or is_aside(key) or named[-2:] == ("grad", "norm"):
         place = 9
@@ -202,4 +223,6 @@ def rank(key: str, unit: str = "") -> tuple[int, bool]:
     else:
         places = {Kind.QUALITY: 6 if phase else 4, Kind.LOSS: 5, Kind.RATE: 6, Kind.TIME: 7, Kind.OTHER: 8}
         place = places[kind]
-    return place, named[-1:] == ("step",) or "cpu" in named  # One step is noisier than its epoch.
+    # One step is noisier than its epoch, and precision or recall is half of a result.
+    is_minor = named[-1:] == ("step",) or not {"cpu", "est", "precision", "recall"}.isdisjoint(named)
+    return place, is_minor, not is_measure(key)

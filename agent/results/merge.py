@@ -11,9 +11,8 @@ from pathlib import PurePosixPath
 
 from agent.core.messages import message
 from agent.results import keys
-from agent.results.cells import number_in, parse_cell
-from agent.results.model import Figure, Results, Series, Table
-from agent.results.readers.rows import joined
+from agent.results.keys import joined
+from agent.results.model import Figure, Results, Series, Table, number_in
 
 _NUMBERED = re.compile(r"(?i)(?<![a-z])(checkpoint|ckpt|global_step|step|iter|iteration|epoch|ep)[-_=]?(\d{1,15})")
 _OVERRIDES = "/.hydra/overrides.yaml"
@@ -216,9 +215,8 @@ class _Merger:
 
     def _saved_as(self, printed: float) -> list[str]:
         """Return the keys under which a file has the number that was printed as this."""
-        margin = 0.06 * abs(printed) + 0.006
-        near = self._saved[bisect_left(self._saved, (printed - margin, "")) :][:200]
-        return [key for value, key in near if _is_same(value, printed, True)]
+        at = bisect_left(self._saved, (printed, ""))
+        return [key for value, key in self._saved[max(at - 100, 0) : at + 100] if _is_same(value, printed, True)]
 
     def _absorb(self, key: str, series: Series, source: Results, names: list[str]) -> bool:
         """Merge a series into one that is there already, if they are the same."""
@@ -285,6 +283,8 @@ class _Merger:
 
 
 def _is_shown_by(saved: Table, printed: Table) -> bool:
+    from agent.results.cells import parse_cell
+
     if saved.line or len(saved.rows) != len(printed.rows):
         return False
     ours, theirs = ([number_in(parse_cell(str(cell))) for cell in table.rows[-1]] for table in (saved, printed))

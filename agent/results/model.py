@@ -46,6 +46,12 @@ def figure_of(cell: Number | Figure | str) -> Figure:
     return Figure(math.nan, text=cell) if isinstance(cell, str) else Figure(cell)
 
 
+def number_in(cell: Cell) -> Number | None:
+    """Return a cell's number if it has a finite one."""
+    value = cell.value if isinstance(cell, Figure) else cell
+    return value if isinstance(value, int | float) and abs(value) < 1e308 else None
+
+
 def _floats() -> "array[float]":
     return array("d")
 

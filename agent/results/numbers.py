@@ -10,6 +10,7 @@ NUMBER = re.compile(
     r"|[-+]?\b(?:nan|inf(?:inity)?)\b",
     re.IGNORECASE | re.ASCII,
 )
+NOT_FINITE = re.compile(r"(?i)[-+]?(nan(\(\w*\))?|inf(inity)?|1\.#(inf|ind|qnan)\d*)")
 # Digit separators. The last is what is left of a no-break space in a legacy encoding.
 _GAP = re.compile(r"(?<=\d)[ '\u00a0\u2009\u2019\u202f\ufffd](?=\d{3})")
 _WITH_COMMA = re.compile(r"-?(\d+|[1-9]\d{0,2}(\.\d{3})+)(,\d+)?")
@@ -34,6 +35,11 @@ def parse_reading(text: str) -> float | None:
 
 def is_finite(value: int | float) -> bool:
     return abs(value) < 1e308 and math.isfinite(value)
+
+
+def is_not_finite(text: str) -> bool:
+    """Return whether a word stands for the result of arithmetic, as NaN does and OOM does not."""
+    return not text or bool(NOT_FINITE.search(text))
 
 
 def slurm_seconds(text: str) -> int:

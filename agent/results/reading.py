@@ -1,43 +1,36 @@
 """Reads a run's log and files into one `Results`, and again as they grow. To add a format, list its reader here."""
 
 import re
-import shlex
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
-from pathlib import Path, PurePosixPath
+from importlib import import_module
+from pathlib import Path
 
 from agent.core.files import list_files
 from agent.core.messages import Message, message
-from agent.core.placeholders import line_without_secrets, without_secrets
 from agent.core.run import Run
 from agent.core.settings import MAX_RESULT_MIB, settings_of_run
-from agent.core.text import END_BYTES, with_the_end
+from agent.core.text import END_BYTES, read_end, with_the_end
 from agent.results.merge import family_of, merged, natural_order
-from agent.results.model import Results, Setting
+from agent.results.model import Results
 from agent.results.profiling import FOLDER as PROFILES
 from agent.results.readers.base import CHUNK_BYTES, Reader, Source
-from agent.results.readers.delimited import DelimitedReader
-from agent.results.readers.documents import TRAINER_STATE, DocumentReader, JsonLinesReader, load, settings_in, typed
-from agent.results.readers.libraries import unmask_nan_loss
-from agent.results.readers.printed import PrintedReader
-from agent.results.readers.tensorboard import TensorBoardReader
-from agent.results.readers.wandb import WandbReader
+from agent.results.readers.libraries import TRAINER_STATE, unmask_nan_loss
 from agent.worker.files.stream import APPENDED_SUFFIXES, DATA_FILE, RESULT_WORDS
 from agent.worker.files.stream import fingerprint as fingerprint
 from agent.worker.folder import UNSURE
 
-# The first that accepts a file reads it.
-READERS: list[type[Reader]] = [
-    JsonLinesReader,
-    DocumentReader,
-    DelimitedReader,
-    TensorBoardReader,
-    WandbReader,
-    PrintedReader,
-]
+# A reader is imported only when a file's name matches its pattern. The first that also accepts the file reads it.
+READERS = {
+    "agent.results.readers.documents:JsonLinesReader": r"\.(jsonl?|ndjson|log|txt)$",
+    "agent.results.readers.documents:DocumentReader": r"\.(jsonl?|ndjson|ya?ml)$",
+    "agent.results.readers.delimited:DelimitedReader": r"\.([ct]sv|log|txt)$",
+    "agent.results.readers.tensorboard:TensorBoardReader": r"tfevents",
+    "agent.results.readers.wandb:WandbReader": r"\.wandb$",
+    "agent.results.readers.printed:PrintedReader": r"\.(log|txt|md|out)$",
+}
 TEXT_LIMITS = 16  # All CSV and JSON Lines files together may be this many times `max_result_mib`.
 _WANDB_OWN = re.compile(r"(^|/)wandb/(?!.*(\.wandb|/wandb-summary\.json|/files/config\.yaml)$)")
 
@@ -85,13 +78,15 @@ class Reading:
     def read(self, final: bool = True) -> Results:
         """Unless `final`, a file that is cut off is still being written."""
         sources = [] if self.only_patterns else list(self._read_files(final))
-        if self.log and self.log.is_file():
+        if self.log and self.log.is_file() and (self.patterns or _may_have_numbers(self.log)):
+            from agent.results.readers.printed import PrintedReader
+
             log = with_the_end(self.log)
             make = partial(PrintedReader, patterns=self.patterns, recognises=not self.only_patterns)
             printed = self._read(Source(log.name, log, self.max_bytes), make, final)
             asked = {key: series for key, series in printed.series.items() if key in printed.asked}
             rest = {key: series for key, series in printed.series.items() if key not in asked}
-            cut = [("log.txt", message("readers.log_cut", mib=END_BYTES / 2**20))] if log != self.log else []
+            cut = [(log.name, message("readers.log_cut", mib=END_BYTES / 2**20))] if log != self.log else []
             saved = [source for source in sources if not source.is_printed]
             sources = [
                 *([Results(log.name, series=asked, asked=printed.asked)] if asked else []),
@@ -114,18 +109,17 @@ class Reading:
         chosen.sort(key=lambda file: _reading_order(family_of(file[0]), file[2]))
         counts, states, text_left = Counter[type[Reader]](), set(), TEXT_LIMITS * self.max_bytes
         for name, path, kind in chosen:
-            is_text = kind in (DelimitedReader, JsonLinesReader)
             if re.search(DATA_FILE, path.name) and not re.search(RESULT_WORDS, path.name):
                 if family_of(name) not in states:
                     yield _left_out(name, message("readers.data_file"))
                 states.add(family_of(name))
             elif family_of(name) in states:  # The Trainer's last state has the whole history.
                 continue
-            elif is_text and path.stat().st_size > max(text_left, CHUNK_BYTES):
+            elif kind.has_rows and path.stat().st_size > max(text_left, CHUNK_BYTES):
                 yield _left_out(name, message("readers.too_large", mib=TEXT_LIMITS * self.max_bytes >> 20))
             elif counts[kind] < kind.max_files:
                 counts[kind] += 1
-                text_left -= path.stat().st_size if is_text else 0
+                text_left -= path.stat().st_size if kind.has_rows else 0
                 found = self._read(Source(name, path, self.max_bytes), kind, final)
                 states |= {family_of(name)} if path.name == TRAINER_STATE and found.series else set()
                 yield found
@@ -169,7 +163,13 @@ class Reading:
 
 
 def _reader_of(name: str, path: Path) -> type[Reader] | None:
-    return next((kind for kind in READERS if kind.accepts(name, path)), None) if path.is_file() else None
+    named = (reader.split(":") for reader, pattern in READERS.items() if re.search(pattern, name.lower()))
+    kinds = (getattr(import_module(module), kind) for module, kind in named)
+    return next((kind for kind in kinds if kind.accepts(name, path)), None) if path.is_file() else None
+
+
+def _may_have_numbers(log: Path) -> bool:
+    return log.stat().st_size > 2**12 or bool(re.search(rb"(?i)\d|nan|inf|oom|n/a", read_end(log, 2**12)))
 
 
 def _left_out(name: str, reason: Message) -> Results:
@@ -178,38 +178,5 @@ def _left_out(name: str, reason: Message) -> Results:
 
 def _reading_order(name: str, kind: type[Reader]) -> tuple[bool, bool, bool, int, str]:
     """The first file with a key keeps it, so a summary comes before a log."""
-    is_binary = kind in (TensorBoardReader, WandbReader) or "wandb/" in name
-    return is_binary, not re.search(RESULT_WORDS, name), kind is not DocumentReader, name.count("/"), name
-
-
-def given_settings(run: Run, folder: Path) -> dict[str, Setting]:
-    """Return what a run was started with: its arguments, the configuration files that they name, and parameters."""
-    words = without_secrets(run.arguments)
-    with suppress(ValueError):
-        words = shlex.split(line_without_secrets(run.source.command or "")) + words
-    named: dict[str, Setting] = {}
-    in_files: dict[str, Setting] = {}
-    for word, following in zip(words, [*words[1:], "--"], strict=False):
-        name, equals, value = word.partition("=")
-        if equals and re.fullmatch(r"[-+]{0,2}[^\W\d][\w./-]*", name):
-            named[name.lstrip("-+").replace("-", "_")] = typed(value)
-        elif re.fullmatch(r"--[^\W\d][\w.-]*", word):
-            is_flag = re.match(r"-(?![\d.])|[&|;>]", following)
-            named[word[2:].replace("-", "_")] = True if is_flag else typed(following)
-        in_files |= _named_configuration(value or word, folder)
-    parameters = settings_in(run.parameters) | ({} if run.seed is None else {"seed": run.seed})
-    return settings_in(named) | parameters | {name: it for name, it in in_files.items() if name not in named}
-
-
-def _named_configuration(word: str, folder: Path) -> dict[str, Setting]:
-    name = PurePosixPath(word)
-    if name.suffix not in (".yaml", ".yml", ".toml", ".json") or name.is_absolute() or ".." in name.parts:
-        return {}
-    if name.suffix == ".json" and not re.search("(?i)conf|cfg|arg|param|setting", word):  # It may be data or an output.
-        return {}
-    # The script may have run in a folder below the top of what was sent.
-    paths = [path for sent, path in list_files(folder / "source") if f"/{sent}".endswith(f"/{name}")]
-    with suppress(ValueError, RecursionError, OSError):
-        document = load(paths[0], 2**20) if len(paths) == 1 else None
-        return settings_in(document) if isinstance(document, dict) else {}
-    return {}
+    is_binary = kind.is_binary or "wandb/" in name
+    return is_binary, not re.search(RESULT_WORDS, name), kind.appends, name.count("/"), name

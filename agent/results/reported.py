@@ -18,9 +18,10 @@ from agent.results.curves import earlier_series, resumed, save_series
 from agent.results.findings import findings_of, last_figures, matches_any
 from agent.results.model import Clock, Results, Series, Setting
 from agent.results.numbers import is_finite
-from agent.results.reading import Reading, given_settings
+from agent.results.reading import Reading
+from agent.results.settings import given_settings
 from agent.results.stored import StoredResults
-from agent.worker.secrets import is_password, is_secret
+from agent.worker.secrets import is_password
 
 MAX_SETTINGS, MAX_TABLES, MAX_LATEST = 2000, 100, 8
 _TOTALS = {
@@ -81,9 +82,7 @@ class Reported:
     @property
     def settings(self) -> dict[str, Setting]:
         list(last_figures(self.results))  # It moves the settings that were written among the results.
-        named = list(self.results.settings.items())[:MAX_SETTINGS]
-        safe = {name: "***" if is_secret(name.rpartition(".")[2], str(it)) else it for name, it in named}
-        return dict(self._clean(safe))
+        return dict(self._clean(dict(list(self.results.settings.items())[:MAX_SETTINGS])))
 
     @property
     def stored(self) -> StoredResults:

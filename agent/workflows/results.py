@@ -13,7 +13,7 @@ from agent.core.spec import RunSpec
 from agent.results.curves import Points, load_series, points_of
 from agent.results.model import Series, Setting
 from agent.results.readers.log import refuse_bare
-from agent.results.reading import given_settings
+from agent.results.settings import given_settings
 from agent.results.stored import StoredResults, load_results
 from agent.runs.context import Context
 from agent.runs.live import Followed

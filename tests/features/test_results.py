@@ -1,6 +1,8 @@
 """A plain script's series are there in mid-run and afterwards, and its stored output can be read again."""
 
 import json
+import subprocess
+import sys
 
 import pytest
 
@@ -151,3 +153,35 @@ async def test_a_trainers_bar_gives_the_step_and_time_left_whatever_its_epochs_w
 
     assert (latest.step, latest.steps, latest.epochs, latest.seconds_left) == (60, 600, None, 90)
     assert list((await service.series(run.id))["loss"].steps) == [60]
+
+
+async def test_commentary_may_cite_a_saved_table_a_setting_and_the_step_of_a_best(user, service):
+    saved = {"a.csv": "batch,ms\n16,2.75\n32,4.5\n", "b.csv": "step,loss\n730,0.25\n940,0.5\n"}
+    saved["config.json"] = '{"width": 384}'
+    user.write("job.py", f"for name, text in {saved!r}.items(): open(name, 'w').write(text)")
+    run = await service.run("job.py")
+
+    await service.write_note(run.id, commentary="At width 384, batch 16 took 2.75 ms. The loss was best at step 730.")
+
+    with pytest.raises(LabError, match=r": 16x, 731\."):
+        await service.write_note(run.id, commentary="It is 16x faster at step 731.")
+
+
+async def test_the_settings_of_a_run_that_stored_none_have_no_password(user, service):
+    user.write("conf.yaml", "password: hunter22\n")
+    user.write("job.py", "")
+    run = await service.run("job.py", arguments=["conf.yaml"])
+    (user.root / run.dir / "results.json").unlink()
+
+    assert (await service.results(run.id))["settings"] == {"password": "***"}
+
+
+def test_a_run_loads_only_the_readers_that_its_output_needs(user):
+    user.write("job.py", """print("done"); open("r.json", "w").write('{"ms": 2}')""")
+    program = "import asyncio, sys, agent; asyncio.run(agent.Service().run('job.py')); print(*sys.modules)"
+
+    done = subprocess.run([sys.executable, "-c", program], cwd=user.root, capture_output=True, text=True, check=True)
+
+    loaded = {name.rpartition(".")[2] for name in done.stdout.split() if name.startswith("agent.results.readers.")}
+    assert loaded == {"base", "documents", "libraries", "log", "rows"}
+    assert {"numpy", "yaml", "google_crc32c"}.isdisjoint(done.stdout.split())

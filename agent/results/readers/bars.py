@@ -11,7 +11,9 @@ _TQDM = re.compile(
     r"(?<![\d.])(?P<count>\d{1,12})it) "
     r"\[[\d:]+(?:<(?P<left>[\d:]{1,12}|\?))?, *[\d.?]+ ?[^,\]]*(?:, (?P<postfix>.*?))?\](?![,\w]*\])(?P<rest>.*)"
 )
-_KERAS = re.compile(r" *(\d{1,12})/(\d{1,12}) (?:━+|\[[=>.]+\]|-) (?:- )?(?:ETA: )?[\d:]+s?\b(?:.*?/step)?(?: - (.*))?")
+_KERAS = re.compile(
+    r" *(\d{1,12})/(\d{1,12}) (?:━+|\[[=>.]+\]|-) (?:- )?(?:ETA: )?[\d:]+s?\b(?:[^:]*?/step)?(?: - (.*))?"
+)
 _EPOCH = re.compile(r"(?i)epoch\W{0,3}(\d{1,9})(?: ?/ ?(\d{1,9}))?")
 _NESTED = "\x1b[A"  # An inner bar moves the cursor back up.
 
@@ -61,7 +63,7 @@ class Bars:
         if not done.isdigit() or match["scaled"]:  # It counts bytes.
             return Bar(rest=match["rest"])
         total = int(match["total"]) if (match["total"] or "").isdigit() else None
-        phase = next((word for word in keys.words(title) if keys.phase_of_word(word) in ("val", "test")), "")
+        phase = next((word for word in keys.words(title) if keys.is_held_out(word)), "")
         epoch = _EPOCH.search(title)
         # Scripts also show their values in the title.
         shown = match["postfix"] or (title[epoch.end() if epoch else 0 :] if re.search(r"\d\.\d|nan", title) else "")

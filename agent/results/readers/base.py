@@ -26,6 +26,8 @@ class Reader:
 
     max_files: ClassVar[int] = 200  # Of one run.
     appends: ClassVar[bool] = True  # If false, a new reader is made whenever the file changes.
+    has_rows: ClassVar[bool] = False  # Such files share a limit of size.
+    is_binary: ClassVar[bool] = False  # Then a text file with the same key keeps it.
 
     def __init__(self, source: Source) -> None:
         self.source, self.offset = source, 0
@@ -58,7 +60,8 @@ class LineReader(Reader):
         with self.source.path.open("rb") as file:
             file.seek(self.offset)
             while self.offset < offset and (chunk := file.read(min(CHUNK_BYTES, offset - self.offset))):
-                self.offset, self.line = self.offset + len(chunk), self.line + chunk.count(b"\n")
+                self.offset += len(chunk)
+                self.line += len(chunk) - len(chunk.replace(b"\n", b""))  # Twice as fast as `count`.
                 self._in_long_line = not chunk.endswith((b"\n", b"\r"))
 
     def lines(self, final: bool) -> Iterator[tuple[bytes, bool]]:

@@ -13,7 +13,7 @@ from agent.results import keys
 from agent.results.cells import UNIT, Mark, mark_of, parse_cell
 from agent.results.model import Results
 from agent.results.readers.base import LineReader, Source
-from agent.results.readers.rows import Rows
+from agent.results.readers.rows import Rows, is_long_heading
 
 HEAD_LINES = 200
 MAX_QUOTED_LINES = 100
@@ -59,7 +59,16 @@ def _header_row(rows: list[list[str]]) -> int | None:
             found = at
         elif found is not None and at > found + 1 and _filled(rows[found]) >= max(len(row) - 1, 2):
             break
-    return found
+    return None if found is None else _above_text_rows(rows, found)
+
+
+def _above_text_rows(rows: list[list[str]], at: int) -> int:
+    """Return the real header if the row `at` is data that has only words, as `model,resnet` under `metric,value`."""
+    top = at
+    while top and len(set(filter(None, rows[top - 1]))) == len(rows[at]) > 1 and not _is_data(rows[top - 1]):
+        top -= 1
+    is_known = any(keys.is_measure(name) or keys.is_counter(name) or keys.is_size(name) for name in rows[at])
+    return top if is_long_heading(rows[top]) or not is_known else at
 
 
 def _is_units(cells: list[str]) -> bool:
@@ -79,6 +88,8 @@ def _names(upper: list[str], lower: list[str]) -> list[str]:
 
 
 class DelimitedReader(LineReader):
+    has_rows = True
+
     def __init__(self, source: Source) -> None:
         super().__init__(source)
         self._rows = Rows(source.name)

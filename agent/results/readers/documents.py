@@ -2,8 +2,6 @@
 
 import json
 import re
-import tomllib
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
@@ -14,34 +12,23 @@ from agent.core.messages import message
 from agent.core.text import decode
 from agent.results import keys
 from agent.results.cells import parse_cell
+from agent.results.keys import joined
 from agent.results.model import MAX_KEYS, MAX_SERIES, Cell, Figure, Results, Series, Setting, figure_of
 from agent.results.readers import libraries
 from agent.results.readers.base import LineReader, Reader, Source
-from agent.results.readers.rows import Row, Rows, joined
+from agent.results.readers.libraries import TRAINER_STATE
+from agent.results.readers.rows import Row, Rows
+from agent.results.settings import MAX_DEPTH, MAX_SETTINGS, leaves, load, settings_in
 from agent.worker.files.stream import RESULT_WORDS
 
-MAX_DEPTH = 32
 MAX_LIST_ITEMS = 100  # A longer list is raw data, and only its last item is a result.
-MAX_SETTINGS, MAX_SETTING_CHARS = 1000, 200
-MAX_YAML_BYTES = 2**18
-TRAINER_STATE = "trainer_state.json"
 _SETTINGS = r"configs?|configuration|cfg|args|arguments|h?params|hyperparameters|opts?|options|settings?|overrides|配置"
 _SETTINGS_FILE = re.compile(rf"(?i)(.*[-_. ])?({_SETTINGS})[-_\d]*")
 SETTINGS_PART = re.compile(rf"(?i)(.*_)?({_SETTINGS}|env|environment|meta|metadata)")
 _CONTAINER = re.compile(r"(?i)(log_)?history|logs?|metrics|records|rows|results|benchmarks|runs|data|epochs|steps")
 _NOT_OVER_TIME = re.compile(r"(?i)class|fold|seed|layer|task|sample|trial|run|per_|by_")
+_OFTEN_BY_CLASS = re.compile(r"(?i)precision|recall|f1|iou|dice|(?<![a-z])ap(?![a-z])")
 _NAME_AS_TEXT = re.compile(r"(?i)(^|[._])(id|version|date|name|label|hash|sha\d*|md5|crc\d*|checksum|digest|commit)$")
-
-
-def leaves(value: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
-    """Yield all that is not a mapping, by its dotted path."""
-    if depth > MAX_DEPTH:
-        raise ValueError(f"nested more than {MAX_DEPTH} deep")
-    if not isinstance(value, dict):
-        yield path, value
-    elif "_type" not in value:  # W&B's images and histograms.
-        for key, item in value.items():
-            yield from leaves(item, joined(path, str(key)[: keys.MAX_KEY_CHARS]), depth + 1)
 
 
 def cell_of(key: str, value: Any) -> Cell:
@@ -61,25 +48,6 @@ def row_of(record: dict[str, Any]) -> Row:
         elif len(value) <= MAX_LIST_ITEMS and len(row) < MAX_SERIES:
             row |= {joined(key, str(at)): item for at, item in enumerate(value) if type(item) in (int, float)}
     return row
-
-
-def settings_in(value: Any, path: str = "") -> dict[str, Setting]:
-    found: dict[str, Setting] = {}
-    for key, item in islice(leaves(value, path), MAX_SETTINGS):
-        if isinstance(item, list):
-            item = f"[{', '.join('…' if isinstance(one, list | dict) else str(one) for one in item[:50])}]"
-        is_plain = item is None or (isinstance(item, int | float) and abs(item) < 1e100)
-        found[key] = item if is_plain else str(item)[:MAX_SETTING_CHARS]
-    return found
-
-
-def typed(text: str) -> Setting:
-    """Convert a setting that was written as text, unless that loses something, as with 007."""
-    if re.fullmatch(r"-?(0|[1-9]\d{0,17})", text):
-        return int(text)
-    if re.fullmatch(r"-?(\d{1,17}\.\d{0,20}|\.\d{1,20}|\d(\.\d{0,20})?[eE][-+]?\d\d?)", text):
-        return float(text)
-    return {"true": True, "false": False, "null": None, "none": None}.get(text.lower(), text)
 
 
 def read_document(document: Any, results: Results, path: str = "", depth: int = 0) -> None:
@@ -126,9 +94,13 @@ def _steps_of(key: str, values: list[Any], document: dict[str, Any], axis: str |
     """Return the steps of a list that is a history, as Keras saves it. An accuracy for each class is none."""
     if axis and len(document[axis]) == len(values):
         return list(document[axis])
-    is_history = keys.meaning(key)[0] in (keys.Kind.LOSS, keys.Kind.QUALITY) and not _NOT_OVER_TIME.search(key)
-    has_sizes = any(keys.is_size(str(name).removesuffix("s")) for name, it in document.items() if _is_numbers(it))
-    return [None] * len(values) if is_history and not has_sizes else None
+    if not keys.is_quality(key) or _NOT_OVER_TIME.search(key):
+        return None
+    lists = {str(name): item for name, item in document.items() if _is_numbers(item)}
+    has_sizes = any(keys.is_size(name.removesuffix("s")) for name in lists)
+    has_loss = any(keys.meaning(name)[0] is keys.Kind.LOSS and len(it) == len(values) for name, it in lists.items())
+    is_by_class = _OFTEN_BY_CLASS.search(key) and not has_loss and "history" not in key
+    return None if has_sizes or is_by_class else [None] * len(values)
 
 
 def _add_series(results: Results, key: str, steps: list[Any], values: list[Any], axis: str) -> None:
@@ -163,44 +135,6 @@ def _names_a_row(key: str, value: Any) -> bool:
 
 def _has_records(record: dict[str, Any]) -> bool:
     return any(isinstance(item, list) and item and isinstance(item[0], dict) for item in record.values())
-
-
-def load(path: Path, max_bytes: int) -> Any:
-    """Parse a JSON, YAML or TOML file."""
-    suffix = path.suffix.lower()
-    if path.stat().st_size > max_bytes:
-        raise ValueError(f"it is larger than {max_bytes >> 20} MiB; raise max_result_mib")
-    data = path.read_bytes()
-    if suffix == ".toml":
-        return tomllib.loads(decode(data))
-    if suffix in (".yaml", ".yml"):
-        return _load_yaml(data)
-    try:
-        return json.loads(data, strict=False)  # This also detects UTF-16 with no byte-order mark.
-    except ValueError:
-        return json.loads(re.sub(r"\A\s*```\w*|```\s*\Z", "", decode(data)), strict=False)
-
-
-def _load_yaml(data: bytes) -> Any:
-    import yaml
-
-    if len(data) > MAX_YAML_BYTES:
-        raise ValueError(f"it is larger than {MAX_YAML_BYTES >> 10} KiB")
-    left = 10 * MAX_KEYS  # Aliases can repeat a part without end.
-
-    def converted(value: Any) -> Any:
-        nonlocal left
-        if (left := left - 1) < 0:
-            raise ValueError("its aliases repeat too much")
-        if isinstance(value, dict):
-            return {key: converted(item) for key, item in value.items()}
-        return list(map(converted, value)) if isinstance(value, list) else typed(value or "null")
-
-    try:  # This loader builds no objects, so Python's tags in Lightning's hparams.yaml do no harm.
-        return converted(yaml.load(decode(data), yaml.BaseLoader))
-    except yaml.YAMLError as error:
-        place = getattr(error, "problem_mark", None)
-        raise ValueError(f"line {place.line + 1} is not YAML" if place else "it is not YAML") from error
 
 
 def _starts_with(path: Path, pattern: bytes) -> bool:
@@ -253,6 +187,8 @@ class DocumentReader(Reader):
 
 
 class JsonLinesReader(LineReader):
+    has_rows = True
+
     def __init__(self, source: Source) -> None:
         super().__init__(source)
         self._rows, self._settings = Rows(source.name), dict[str, Setting]()

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from agent.results import keys
 from agent.results.cells import UNIT, parse_cell
 from agent.results.model import Results, Table
-from agent.results.readers.rows import MAX_COLUMNS, MAX_ROWS, Rows
+from agent.results.readers.rows import MAX_COLUMNS, MAX_ROWS, Rows, secret_places
 
 MAX_TABLES = 100
 MAX_GAP = 3  # Lines of other text, such as a warning, that a table outlasts.
@@ -16,6 +16,8 @@ _BARS = re.compile("[|│┃║｜]")
 RULE = re.compile(r"(?=.*[-=─━═_]{2})[-=+:|_~*\s\u2500-\u257f]+$")
 _WIDE = re.compile(r"\S+(?: \S+)*")
 _COUNTERS = " UserCounters..."  # Google Benchmark's heading for any number of cells.
+# The headings of what measures nothing: summaries of a model, curl, df and free.
+_NO_RESULTS = ({"Name", "Type", "Params"}, {"Output Shape"}, {"Dload"}, {"Filesystem"}, {"buff/cache"})
 Span = tuple[str, int, int]
 
 
@@ -53,7 +55,7 @@ def _between_bars(line: str) -> list[str]:
 def _is_heading(cells: list[str]) -> bool:
     """Sizes may head the columns after the first."""
     sizes = len(cells) > 2 and not _is_number(cells[0]) and all(cell.isdigit() for cell in cells[1:])
-    is_pair = any(re.search(r"[:=：]\s*-?\d*\.\d|[:：]$|NVIDIA-SMI", cell) for cell in cells)
+    is_pair = any(re.search(r"[:=：]\s*-?\d*\.\d|[:：]$|^\d+\.\d+[.a-z]", cell) for cell in cells)
     return 1 < len(cells) <= MAX_COLUMNS and not is_pair and (sizes or not any(map(_is_number, cells)))
 
 
@@ -144,6 +146,8 @@ class Grid:
                 self.columns[at] = f"{name} ({seen[name]})" if name and seen[name] > 1 else name.strip("*`")
             self.parsed = Rows(source)
         self.count += 1
+        hidden = secret_places(self.columns, cells)
+        cells = ["***" if at in hidden else cell for at, cell in enumerate(cells)]
         self.rows[MAX_ROWS - 1 :] = [[cell[: keys.MAX_KEY_CHARS] for cell in cells]]
         row = {name: parse_cell(cell) for name, cell in reversed(list(zip(self.columns, cells, strict=True)))}
         row = {name: it.strip("*`") if isinstance(it := row[name], str) else it for name in self.columns}
@@ -152,7 +156,7 @@ class Grid:
     def read(self, source: str) -> tuple[Table, Results]:
         results = Results(source)
         layout = self.parsed.fill(results) if self.parsed else None
-        if {"Name", "Type", "Params"} <= set(self.columns):  # Lightning's summary of a model measures nothing.
+        if any(names <= set(self.columns) for names in _NO_RESULTS):
             results = Results(source)
         table = Table(
             title=self.title,

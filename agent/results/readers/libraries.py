@@ -7,6 +7,7 @@ from typing import Any
 
 from agent.results.model import Results
 
+TRAINER_STATE = "trainer_state.json"
 _NOT_MEASURED = (
     "family_index",
     "per_family_instance_index",

@@ -24,9 +24,17 @@ _DELIMITER = re.compile(r"""["']?\s*(?:[:=：＝|│]|->|=>)$""")
 _UNIT_IN_NAME = re.compile(r" ?[(（\[]([^()（）\[\]]{1,12})[)）\]]$")
 _BETWEEN = re.compile(r"""[,，;；|│:：\[\](){}<>（）【】、!！*#"'=]|\s{2,}|\t|(?:^|\s)[-–—.]+(?=\s|$)|-{2,}|\.{2,}""")
 _LABEL = re.compile(
-    r"(\w+)(?:=['\"]?([^\W\d][\w./+-]*)['\"]?(?=[\s,|;])|[:：] ?([^\W\d][\w./+-]*)(?=\s*[,，|;]|\s{2,}))"
+    r"\b(\w+)(?:=['\"]?([^\W\d][\w./+-]*)['\"]?(?=[\s,|;])|[:：] ?([^\W\d][\w./+-]*)(?=\s*[,，|;]|\s{2,}))"
 )
 _ORDINAL = re.compile(r"\s*(?:个\s*)?(轮|步|次迭代|epoch|step)")
+# How a line starts, with \0 for each number, and the same with names.
+_UNNAMED_COUNTERS = {
+    r"\[\0, *\0\] ": "epoch \0 step \0] ",  # [1, 2000], in PyTorch's tutorial
+    r"\[\0/\0\]\[": "epoch \0/\0][",  # [1/5][50/1583], in its DCGAN
+    r"\[\0\]\t": "step \0\t",  # XGBoost and LightGBM
+    r"Train: \0 \[": "train epoch \0 [",  # timm
+    r"(Epoch|Iter)\((train|val|test)\)": r"\2 \1",  # mmengine
+}
 _IN_EPOCH = ("batch", "batch_idx", "批次")
 
 
@@ -47,7 +55,14 @@ class Shape:
     labels: dict[str, str] = field(default_factory=dict)  # As in `model=resnet`.
     prefix: str = ""  # Words that lead the line, as in `[student] loss 0.3`.
     phase: str = ""
+    mentions_best: bool = False
     has_prose: bool = False  # Whether some number or word has no place in it.
+
+    @property
+    def is_held_out(self) -> bool:
+        """Whether the line is an evaluation's alone."""
+        phases = {keys.phase_of(slot.name) for slot in self.values if keys.is_quality(slot.name)}
+        return keys.is_held_out(self.phase) and phases <= {"val", "test"}
 
     @property
     def counts(self) -> bool:
@@ -56,17 +71,19 @@ class Shape:
 
 def _split(text: str) -> tuple[list[str], str, str, bool]:
     """Split what precedes a number into earlier words, the name, its unit, and whether `:` or `=` follows the name."""
-    text = text[:-80] + _OPENING.sub("", text[-80:])
+    text = text[:-80] + _OPENING.sub("", text[-80:]).replace("'s ", " ")
     delimiter = _DELIMITER.search(text[-40:])
     text = text[: len(text) - len(delimiter[0])].rstrip() if delimiter else text
     unit = _UNIT_IN_NAME.search(text)
     is_unit = bool(unit and UNIT.fullmatch(unit[1]) and unit.start())
     *earlier, name = _BETWEEN.split(text[: unit.start()] if unit and is_unit else text)
-    return " ".join(earlier).split(), name.strip(" .-"), unit[1] if unit and is_unit else "", bool(delimiter)
+    if name.startswith("/"):  # It parts `a=1/b=2`, or else ends a unit that is not known.
+        name = name[1:] if delimiter else ""
+    return (" ".join(earlier).split(), name.strip(" .-"), unit[1] if unit and is_unit else "", bool(delimiter))
 
 
 def _key(words: list[str]) -> str:
-    return "_".join(words).lower()[: keys.MAX_KEY_CHARS]
+    return "_".join(word.rstrip(".") for word in words).lower()[: keys.MAX_KEY_CHARS]
 
 
 class _Parser:
@@ -74,12 +91,16 @@ class _Parser:
         self.shape, self._last = Shape(), Slot(-1)
         self._unsure: list[Slot] = []  # Only a counter on the line makes any word a name.
         self._is_about_best = "best" in keys.words(texts[0])[:2]
+        self.shape.mentions_best = "best" in keys.words(" ".join(texts))
         before = texts[0]
         for at, after in enumerate(texts[1:]):
             suffix = UNIT.match(after)
             assert suffix
             self._take(Slot(at, "", unit_named(suffix["unit"]), suffix["magnitude"]), before)
             before = after[suffix.end() :] if suffix["unit"] or suffix["magnitude"] else after
+            if self._last in self.shape.values and re.match("[A-Za-z]", before):  # An id, or a unit that is not known.
+                self.shape.values.remove(self._last)
+                self.shape.has_prose = True
         rest = self._without_labels(f"{before} ")
         self.shape.has_prose |= any(word not in _FILLER and not keys.phase_of_word(word) for word in keys.words(rest))
         if not self.shape.counts:
@@ -97,10 +118,14 @@ class _Parser:
         if slot.at and bare in ("/", "of"):
             last.total = slot.at
             shape.values = [one for one in shape.values if one is not last]
-            if (not last.name and not shape.step and (shape.epoch or last.at == 0)) or (
-                last.name in _IN_EPOCH and not shape.step
-            ):
+            has_loss = any(keys.meaning(one.name)[0] is keys.Kind.LOSS for one in shape.values)
+            is_progress = not last.name and (shape.epoch or last.at == 0 or has_loss)
+            if not shape.step and (is_progress or last.name in _IN_EPOCH):
                 shape.step = last
+            return
+        if slot.at and before in (":", ",") and last not in (shape.step, shape.epoch) and not last.unit:
+            shape.values = [one for one in shape.values if one is not last]  # A part of 0:01:30, or of 1,5.
+            shape.has_prose |= before == ","
             return
         if slot.at and bare in ("±", "+/-", "+-"):
             last.unit = last.unit or slot.unit
@@ -123,7 +148,7 @@ class _Parser:
         self._lead(earlier)
         is_aside = slot.unit == last.unit or (shape.counts and "/" not in slot.unit)  # Such as a running mean.
         if not words and not is_aside and (keys.is_measure("", slot.unit) or (slot.unit == "x" and shape.values)):
-            words, is_delimited = [slot.unit], True
+            words, is_delimited = slot.unit.split(), True
         self._add_value(slot, words, is_delimited)
 
     def _lead(self, words: list[str]) -> None:
@@ -132,7 +157,7 @@ class _Parser:
         for word in words:
             if keys.phase_of_word(word):
                 self.shape.phase = word.lower()
-            elif word.lower() not in _FILLER and keys.words(word):
+            elif word.lower() not in (*_FILLER, "loss") and keys.words(word):
                 own.append(word)
         is_prose = len(own) > 3 or not _PROSE.isdisjoint(map(str.lower, own))
         if is_prose or (own and (self.shape.values or self.shape.prefix)):
@@ -149,10 +174,12 @@ class _Parser:
             return
         if len(words) > 1 and keys.phase_of_word(words[0]):
             shape.phase = words[0].lower()
-        is_quality = keys.meaning(key)[0] in (keys.Kind.QUALITY, keys.Kind.LOSS)
-        is_phased = shape.phase and not keys.phase_of(key) and is_quality
-        slot.name = f"{shape.phase}_{key}" if is_phased else key
-        if not (is_delimited or keys.is_measure(key) or keys.is_size(key) or "/" in slot.unit):
+        slot.name = keys.in_phase(shape.phase, key)
+        if any(one.name == slot.name for one in shape.values):
+            shape.has_prose = True
+            return
+        is_of_a_size = bool(shape.values) and keys.is_size(shape.values[0].name) and keys.is_measure("", slot.unit)
+        if not (is_delimited or is_of_a_size or keys.is_measure(key) or keys.is_size(key) or "/" in slot.unit):
             self._unsure.append(slot)
         first = shape.values[0] if shape.values and not shape.counts else None
         if first and keys.is_measure("", first.unit) and not keys.is_measure(first.name) and "/" not in first.name:
@@ -161,10 +188,11 @@ class _Parser:
 
 
 def _with_named_counters(texts: tuple[str, ...]) -> tuple[str, ...]:
-    """Name the counters of `第 3/10 轮`, `200/2983 batches` and `[1, 2000]` as other lines do."""
-    plain = list(texts)
-    if len(plain) > 3 and plain[0] == "[" and plain[1].strip() == "," and plain[2].startswith("] "):
-        plain[:2] = "epoch ", " step "
+    """Name the counters of `第 3/10 轮`, `200/2983 batches` and `_UNNAMED_COUNTERS` as other lines do."""
+    line = "\0".join(texts)
+    for pattern, named in _UNNAMED_COUNTERS.items():
+        line = re.sub(f"^{pattern}", named, line)
+    plain = line.split("\0")
     for at in range(len(plain) - 1):
         noun_at = at + 2 if plain[at + 1].strip() == "/" and at + 2 < len(plain) else at + 1
         if plain[at].rstrip().endswith("第") and (noun := _ORDINAL.match(plain[noun_at])):
@@ -206,8 +234,8 @@ class Shapes:
 def parse_dict(text: str) -> dict[str, Any] | None:
     """Parse a printed dict or Namespace. `tensor(0.8)` gives its number, and other objects give nothing."""
     try:
-        try:
-            value = json.loads(text)
+        try:  # Most printed dicts differ from JSON only in their quotes, and JSON parses ten times faster.
+            value = json.loads(text if '"' in text else text.replace("'", '"'))
         except ValueError:
             value = _literal(ast.parse(text, mode="eval").body)
     except (ValueError, SyntaxError, RecursionError, MemoryError):

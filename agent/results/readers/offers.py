@@ -2,14 +2,16 @@
 
 import re
 
+from agent.core.text import excerpt
 from agent.results import keys
 from agent.results.cells import TOKEN, UNIT, to_number
 from agent.results.model import Figure, Unread
 
 MAX_OFFERS, MAX_KINDS = 5, 500
-MAX_CHARS = 200
+MAX_CHARS, MAX_NUMBERS = 200, 30
 _NOISE = re.compile(
-    r'(?i)[│┃|]|\[\d\d:\d\d|load average|warning|error\b.*:|^\s*File "|://|\.py:\d|version|\b(python|torch|cuda|driver)\W{1,3}\d'
+    r"(?i)^\s*[│┃|]|%\||\[\d\d:\d\d|load average|params\b|dataloader|requirement already|download|' saved \["
+    r'|warning|error\b.*:|^\s*File "|://|\.py:\d|version|\b(python|torch|cuda|driver)\W{1,3}\d'
 )
 
 
@@ -19,20 +21,21 @@ def _literal(text: str) -> str:
 
 def _offer(parts: list[str], at: int, line: int, name: str | None = None) -> Unread | None:
     """`parts` are a line's texts and numbers in turn, and `at` counts its numbers."""
-    before, after = parts[2 * at][-40:], parts[2 * at + 2][:20]
+    texts = [re.sub(r"\s+", " ", text) for text in parts[::2]]
+    before, after = texts[at][-40:], texts[at + 1][:20]
     named, following = keys.words(before), keys.words(after)
     if not named and not following:
         return None
     known = [word for word in (*reversed(named), *following, *keys.words(parts[0])) if keys.is_measure(word)]
     name = re.sub(r"[^\w./@-]", "_", name or (known[0] if known else "_".join(named[-2:] or following[:1])))[:60]
     # The same words may lead another of its numbers, so take what follows too.
-    is_alone = named and sum(part.endswith(before) for part in parts[:-1:2]) == 1
+    is_alone = named and sum(text.endswith(before) for text in texts[:-1]) == 1
     pattern = _literal(before.lstrip()) + r"([-+.,\de]+)" + ("" if is_alone else _literal(after.rstrip()))
     if at and keys.words(parts[0]):  # Other lines may differ only in how they start.
-        pattern = f"{_literal(parts[0].strip()[:30])}.*?{pattern}"
-    return Unread(
-        line=line, text="".join(parts).strip(), metric=f"{'value' if name == 'wall_time' else name}={pattern}"
-    )
+        gap = ".*" if not is_alone and not any(text.endswith(before) for text in texts[at + 1 : -1]) else ".*?"
+        pattern = _literal(parts[0].strip()[:30]) + gap + pattern
+    text = excerpt("".join(parts).strip(), max(len("".join(parts[: 2 * at + 1])) - MAX_CHARS + 40, 0), MAX_CHARS)
+    return Unread(line=line, text=text, metric=f"{'value' if name == 'wall_time' else name}={pattern}")
 
 
 class Offers:
@@ -50,7 +53,11 @@ class Offers:
         """Return the likeliest results, in the log's order. `unsure` are names with their last line and value."""
         found: list[tuple[bool, Unread | None]] = []
         for parts, read, line, is_counted in self._kinds.values():
+            if len(parts) > 2 * MAX_NUMBERS or (not is_counted and sum(map(len, parts)) > MAX_CHARS):
+                continue
             for at, number in enumerate(parts[1::2]):
+                if ":" in (parts[2 * at], parts[2 * at + 2]):  # A part of 0:01:30.
+                    continue
                 unit = UNIT.match(parts[2 * at + 2])
                 is_named = any(map(keys.is_measure, keys.words(parts[2 * at])[-4:]))
                 is_reading = re.search(r"\d\.\d", number) or (unit and unit["unit"] in ("%", "ms", "us", "s", "x"))
@@ -63,9 +70,7 @@ class Offers:
             if places and figure.value:
                 is_likely = keys.is_measure(key, figure.unit) or isinstance(figure.value, float)
                 found += [(is_likely, _offer(parts, places[-1], figure.line or 0, key))] if _may_matter(key) else []
-        offers = [
-            (likely, it) for likely, it in found if it and len(it.text) <= MAX_CHARS and not _NOISE.search(it.text)
-        ]
+        offers = [(likely, it) for likely, it in found if it and not _NOISE.search(it.text)]
         offers.sort(key=lambda pair: (pair[0], pair[1].line), reverse=True)
         by_name = {offer.metric.partition("=")[0]: offer for _, offer in reversed(offers[: 4 * MAX_OFFERS])}
         chosen = [offer for _, offer in offers if any(offer is one for one in by_name.values())][:MAX_OFFERS]

@@ -7,38 +7,33 @@ import re
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from datetime import datetime
 from pathlib import Path, PurePosixPath
 
 from agent.core.messages import message
-from agent.core.text import decode, printable
+from agent.core.text import decode, printable, read_end
 from agent.results import keys
-from agent.results.cells import TOKEN, number_in, scaled, to_number
-from agent.results.model import MAX_SERIES, Clock, Figure, Number, Results, Series, Setting
+from agent.results.cells import TOKEN, scaled, to_number, with_seconds
+from agent.results.keys import joined
+from agent.results.model import MAX_SERIES, Clock, Figure, Number, Results, Series, Setting, number_in
 from agent.results.readers import bars
 from agent.results.readers.base import LineReader, Source
-from agent.results.readers.documents import SETTINGS_PART, row_of, settings_in
+from agent.results.readers.documents import SETTINGS_PART, row_of
 from agent.results.readers.grids import MAX_TABLES, RULE, Grids
 from agent.results.readers.lines import MAX_KINDS, Shape, Shapes, Slot, parse_dict
-from agent.results.readers.log import Patterns
 from agent.results.readers.offers import Offers
-from agent.results.readers.rows import Row, Rows, joined, text_of
+from agent.results.readers.patterns import Patterns
+from agent.results.readers.prefixes import Prefixes
+from agent.results.readers.rows import Row, Rows, text_of
+from agent.results.settings import settings_in
 from agent.worker.files.stream import RESULT_WORDS
 
-MAX_LOG_BYTES, MAX_FILE_BYTES = 64 * 2**20, 4 * 2**20
+MAX_LOG_BYTES, MAX_LINES = 32 * 2**20, 400_000  # Up to these, the log is read whole.
+FILE_SHARE = 8  # Another text file may be an eighth of that.
+MAX_MATCHED_BYTES = 64 * 2**20  # By --metric.
 MAX_LINE_CHARS, MAX_DICT_LINES = 4000, 200
-# What `logging`, loguru, glog and torchrun put before a message.
-_PREFIX = re.compile(
-    r"(?:\[(?:rank ?|default)\d+\]:? *)?"
-    r"(?:\[?(?:(?P<moment>\d{4}-\d\d-\d\d[ T]\d\d:\d\d:\d\d(?:[.,]\d+)?)|[\d/-]{5,10} \d\d:\d\d:\d\d|\d\d:\d\d:\d\d)"
-    r"[\d.,:+Z]*\]?:?[ |-]*)?"
-    r"(?:(?:[\w.\[\] -]{0,40}?[ \[])??(?P<level>INFO|DEBUG|WARNING|ERROR|HYDRA)\b(?:\|[\w.:]+\] [\d :,-]+>>|:[\w.]+:"
-    r"| +\| \S+ -| - [\w.]+ -| [\d-]{5} [\d:]{8} \[?[\w.:]+\]|\]?)[\s:|-]*|I\d{4} [\d:. ]+\S+\] )?"
-)
-_PREFIX_STARTS = frozenset("[0123456789IDWE")
-_HYDRA_JOB = re.compile(r"#\d+ : (.*)")
+_HEADING = re.compile(r"\s*(\w+)(?: \w+)?(?::|：|\.\.\.)\s*(?:$|\[)")  # As in `Test Error:` or `Test: [1/20]`.
 _DICT = re.compile(r"([^{}(]{0,60}?)(\{\s*(?:['\"].*)?|Namespace\(.*\))")
-_RUNS = ("fold", "seed", "trial")  # A counter starts again for each.
+_RUNS = ("fold", "seed", "trial", "rank")  # A counter starts again for each.
 
 
 @dataclass
@@ -66,13 +61,12 @@ class PrintedReader(LineReader):
         self._clock, self._grids, self._offers = Clock(), Grids(source.name), Offers()
         self._bars, self._shapes = bars.Bars(self._clock), Shapes()
         self._open_dict: list[str] = []
-        self._job = self._text = ""
+        self._prefixes = Prefixes()
+        self._text = self._phase = ""  # This line, and the word such as `test` that headed the one before.
         self._breaks = 0
-        self._began: datetime | None = None
-        self._seconds: float | None = None
-        self._limit = MAX_LOG_BYTES if self._is_log else MAX_FILE_BYTES
-        self._is_cut = source.path.stat().st_size - source.earlier > self._limit
-        self.skip_to(max(source.path.stat().st_size - self._limit, source.earlier))
+        self._smi_width = 0  # Of the boxes that nvidia-smi is printing.
+        self._end_bytes: int | None = None  # How much was read, if not all.
+        self.skip_to(source.earlier)
 
     @classmethod
     def accepts(cls, name: str, path: Path) -> bool:
@@ -85,24 +79,34 @@ class PrintedReader(LineReader):
         return bars.is_whole(line)
 
     def advance(self, final: bool) -> None:
+        start = self._skip_excess()
         for data, _ in self.lines(final):
             raw = data.decode() if data.isascii() else decode(data)
             text = raw if raw.isprintable() else printable(raw)
-            if self._recognises and len(text) <= MAX_LINE_CHARS:
+            if self._recognises and self.offset >= start and len(text) <= MAX_LINE_CHARS:
                 self._read_line(text.rstrip(), raw)
             if self._patterns and text:
-                self._patterns.read(text, self.line, self._clock, self._seconds)
+                self._patterns.read(text, self.line, self._clock, self._prefixes.seconds)
+
+    def _skip_excess(self) -> int:
+        """Pass over the start of too much new text. Return the offset from which lines are recognised."""
+        size, sample = self.source.path.stat().st_size, read_end(self.source.path, 2**16)
+        line_bytes = len(sample) // max(len(sample.splitlines()), 1)
+        whole = min(MAX_LINES * max(line_bytes, 1), MAX_LOG_BYTES) // (1 if self._is_log else FILE_SHARE)
+        # The further over the limit, the more it is noise: a gigabyte should take no longer to read than to fetch.
+        new = max(size - self.offset, 1)
+        end = max(whole**3 // new**2, whole // 128) if self._recognises else MAX_MATCHED_BYTES
+        if end < new:
+            self._end_bytes = end
+            self.skip_to(size - (MAX_MATCHED_BYTES if self._patterns else end))
+        return size - end
 
     def _read_line(self, text: str, raw: str) -> None:
         if not text:
             return self._grids.blank() if not raw and not self._bars.was_last else None
-        if text[0] in _PREFIX_STARTS and (prefix := _PREFIX.match(text)) and prefix.end():
-            text = text[prefix.end() :]
-            self._note_moment(prefix["moment"])
-            if prefix["level"] == "HYDRA" and (job := _HYDRA_JOB.match(text)):
-                self._job = ",".join(job[1].split())
-            if prefix["level"] in ("WARNING", "ERROR", "HYDRA") or not text:
-                return
+        self._smi_width = len(text) if text.startswith("| NVIDIA-SMI") or len(text) == self._smi_width else 0
+        if self._smi_width or not (text := self._prefixes.message_of(text)):
+            return
         self._text = text
         if bar := self._bars.read(text, raw):
             self._read_bar(bar)
@@ -113,38 +117,39 @@ class PrintedReader(LineReader):
         elif not (self._grids.is_watching and self._grids.takes(text, self.line)):
             self._read_pairs(text)
 
-    def _note_moment(self, moment: str | None) -> None:
-        if moment:
-            with suppress(ValueError):
-                now = datetime.fromisoformat(moment)
-                self._began = self._began or now
-                self._seconds = (now - self._began).total_seconds()
-
     def _read_bar(self, bar: bars.Bar) -> None:
         parts = TOKEN.split(bar.postfix)
         for name, cell in _values(self._shapes.of(parts), parts[1::2]).items():
-            is_quality = keys.meaning(name)[0] in (keys.Kind.QUALITY, keys.Kind.LOSS)
-            name = f"{bar.phase}_{name}" if bar.phase and is_quality and not keys.phase_of(name) else name
-            self._add(name, cell, is_sure=True, replaces=True)
+            self._add(keys.in_phase(bar.phase, name), cell, is_sure=True, replaces=True)
         if bar.rest.strip():  # What was printed while the bar was showing.
             self._read_line(bar.rest.strip(), bar.rest)
 
     def _read_pairs(self, text: str) -> None:
-        parts = TOKEN.split(text)
+        plain = with_seconds(text)
+        parts = TOKEN.split(plain)
         numbers, shape = parts[1::2], self._shapes.of(parts)
         values = _values(shape, numbers)
+        if self._phase and not shape.counts:
+            values = {keys.in_phase(self._phase, name): cell for name, cell in values.items()}
+        heading = None if values else _HEADING.match(text)
+        self._phase = heading[1].lower() if heading and keys.is_held_out(heading[1]) else ""
         is_record = shape.counts or any(map(keys.is_measure, values))
         if not shape.counts:
-            self._grids.other(text, self.line, may_head=not is_record or "│" in text or "┃" in text or "|" in text)
+            may_head = any(bar in text for bar in "│┃|") or (not is_record and any(map(str.isalpha, text)))
+            self._grids.other(text, self.line, may_head)
             self._breaks += not is_record
-        if numbers and shape.has_prose:
+        if numbers and shape.has_prose and plain == text:
             self._offers.add(parts, {slot.at for slot in shape.values}, self.line, is_counted=shape.counts)
-        is_inner = shape.counts and self._count(shape, numbers, bool(values))
+        is_aside = shape.counts and not self._count(shape, numbers, bool(values))
+        prefix = "best" if is_aside and not (shape.step and shape.is_held_out) else shape.prefix
+        if is_aside and prefix != "best":  # An evaluation's time is no point of the training's.
+            values = {name if keys.phase_of(name) else f"{shape.phase}_{name}": it for name, it in values.items()}
         if values:
-            self._record({**shape.labels, **values}, shape.counts, shape.prefix, is_sure=shape.counts, inner=is_inner)
+            is_sure = shape.counts and (not shape.has_prose or any(map(keys.is_measure, values)))
+            self._record({**shape.labels, **values}, shape.counts, prefix, is_sure, replaces=is_aside)
 
     def _count(self, shape: Shape, numbers: list[str], has_values: bool) -> bool:
-        """Move the clock. Return whether the line counts an evaluation's own batches instead."""
+        """Move the clock. Return false if the line counts an evaluation's own batches, or looks back at the best."""
 
         def read(slot: Slot | None) -> tuple[Number | None, Number | None]:
             if slot is None:
@@ -153,13 +158,17 @@ class PrintedReader(LineReader):
             return number_in(scaled(to_number(numbers[slot.at]), slot.magnitude)), total
 
         clock, (step, steps), (epoch, epochs) = self._clock, read(shape.step), read(shape.epoch)
-        is_held_out = keys.phase_of_word(shape.phase) in ("val", "test")
-        if is_held_out and step is not None and clock.step is not None and step < clock.own_step:
-            return True
+        is_earlier = step is not None and clock.step is not None and step < clock.own_step
+        has_other_total = bool(steps and clock.steps and steps != clock.steps)
+        if (is_earlier or has_other_total) and shape.is_held_out:
+            return False
+        is_earlier = is_earlier if epoch is None else clock.epoch is not None and epoch < clock.epoch
+        if shape.mentions_best and is_earlier and not any("best" in slot.name for slot in shape.values):
+            return False
         clock.move(step, epoch, steps)
         if epoch is not None:
             clock.epochs, clock.epoch_is_over = epochs or clock.epochs, has_values and step is None
-        return False
+        return True
 
     def _read_dict(self, text: str) -> bool:
         """Read a dict, which may take many lines. Return whether this line is part of one."""
@@ -200,7 +209,7 @@ class PrintedReader(LineReader):
         added = self._record(row, bool(step or epoch or len(parts) > 1), "", is_sure=True)
         self._bars.waiting += added if has_bar else []
 
-    def _record(self, row: Row, counts: bool, prefix: str, is_sure: bool, inner: bool = False) -> list[Series]:
+    def _record(self, row: Row, counts: bool, prefix: str, is_sure: bool, replaces: bool = False) -> list[Series]:
         """Add a line's values to their series; or, if it has a label or a size and no counter, to a table."""
         labels = [name for name, cell in row.items() if isinstance(cell, str)]
         first = next(iter(row), "")
@@ -218,14 +227,14 @@ class PrintedReader(LineReader):
             phases = [str(row[name]) for name in labels if keys.phase_of_word(str(row[name])) or name == "model"]
             prefix = joined(prefix, *runs, *phases)
         added = (
-            self._add(joined(prefix, name), cell, is_sure, inner)
+            self._add(joined(prefix, name) if prefix else name, cell, is_sure, replaces)
             for name, cell in row.items()
             if cell is not None and not isinstance(cell, str)
         )
         return [series for series in added if series is not None]
 
     def _add(self, key: str, cell: Number | Figure, is_sure: bool, replaces: bool = False) -> Series | None:
-        key, clock = joined(self._job, key) if self._job else key, self._clock
+        key, clock = joined(self._prefixes.job, key) if self._prefixes.job else key, self._clock
         if (seen := self._seen.get(key)) is None:
             if keys.is_counter(key) and not keys.is_total(key) and not isinstance(cell, Figure):
                 return None
@@ -240,7 +249,7 @@ class PrintedReader(LineReader):
             seen.breaks += seen.at_break != self._breaks
             if replaces and step is not None:
                 series.cut(len(series) - 1)
-        series.add(step, cell, self.line, self._seconds)
+        series.add(step, cell, self.line, self._prefixes.seconds)
         seen.is_sure, seen.at_break, seen.text = seen.is_sure or is_sure, self._breaks, self._text
         return series
 
@@ -251,7 +260,7 @@ class PrintedReader(LineReader):
         for key, seen in self._seen.items():
             series, count = seen.series, len(seen.series)
             is_known = keys.is_measure(key, series.unit) or series.unit == "x"
-            is_many = count >= 20 and keys.meaning(key)[0] in (keys.Kind.QUALITY, keys.Kind.LOSS)
+            is_many = count >= 20 and keys.is_quality(key)
             is_broken = 2 * seen.breaks >= count > 1 and len(set(series.values)) > 1 and not is_many
             if keys.is_setting(key) or keys.is_total(key):
                 is_known, is_broken = True, False
@@ -261,14 +270,17 @@ class PrintedReader(LineReader):
                 results.figures[key] = series.figure()
             else:
                 results.series[key] = series
+        _excuse_early_nans(results)
         self._add_tables(results)
         if self._is_log:
             lines = [(key, seen.text, seen.series.figure()) for key, seen in unsure]
             results.unread = self._offers.best(lines)
         if self._patterns:
             self._patterns.fill(results)
-        if self._is_cut:
-            results.skipped.append((name, message("readers.log_cut", mib=self._limit / 2**20)))
+        if self._end_bytes:
+            results.skipped.append((name, message("readers.log_cut", mib=self._end_bytes / 2**20)))
+        if self._prefixes.has_other_ranks:
+            results.skipped.append((name, message("readers.other_ranks")))
         if len(self._seen) == MAX_SERIES:
             results.skipped.append((name, message("readers.too_many_series", count=MAX_SERIES)))
         if self._shapes.is_choosy:
@@ -301,6 +313,15 @@ class PrintedReader(LineReader):
             results.series |= {joined(prefix, key): series for key, series in found.series.items()}
             results.skipped += found.skipped
         results.tables.sort(key=lambda table: table.line or 0)
+
+
+def _excuse_early_nans(results: Results) -> None:
+    """A NaN that was printed once, before a loop that ended well, is a placeholder and no divergence."""
+    ends = (series.figure() for key, series in results.series.items() if keys.is_quality(key))
+    last = max((end.line or 0 for end in ends if number_in(end) is not None), default=0)
+    for key, figure in results.figures.items():
+        if number_in(figure) is None and (figure.line or 0) < last:
+            results.figures[key] = replace(figure, text="–")
 
 
 def _values(shape: Shape, numbers: list[str]) -> dict[str, Number | Figure]:

@@ -2,14 +2,28 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from itertools import pairwise, takewhile
 
 from agent.core.messages import message
 from agent.results import keys
-from agent.results.cells import number_in
-from agent.results.model import MAX_KEYS, MAX_SERIES, Cell, Clock, Figure, Number, Results, Series, Table, figure_of
+from agent.results.keys import joined
+from agent.results.model import (
+    MAX_KEYS,
+    MAX_SERIES,
+    Cell,
+    Clock,
+    Figure,
+    Number,
+    Results,
+    Series,
+    Table,
+    figure_of,
+    number_in,
+)
+from agent.results.numbers import is_not_finite
 from agent.worker.secrets import is_secret
 
 Row = dict[str, Cell]
@@ -36,8 +50,19 @@ def text_of(cell: Cell) -> str:
     return "" if cell is None else f"{cell:.12g}" if isinstance(cell, float) else str(cell)
 
 
-def joined(*parts: str) -> str:
-    return ".".join(filter(None, parts))[: keys.MAX_KEY_CHARS]
+def secret_places(names: Sequence[str], cells: Sequence[Cell]) -> set[int]:
+    """Return which cells of a row are secrets, by their column's name or by the cell before, as in `key,value`."""
+    found = set()
+    for at, (name, cell) in enumerate(zip(names, cells, strict=True)):
+        for label in (name, cells[at - 1] if at else None):
+            if isinstance(label, str) and _may_name_a_secret(label) and is_secret(label, text_of(cell)):
+                found.add(at)
+    return found
+
+
+@lru_cache(2**12)
+def _may_name_a_secret(name: str) -> bool:
+    return is_secret(name, "a1" * 12)
 
 
 @dataclass
@@ -158,7 +183,8 @@ class Rows:
         if self._long and not _summary_label(row):
             return self._long.add(row, line)
         if len(self._rows) <= MAX_ROWS:
-            self._rows.append((row, line))
+            names = list(row)
+            self._rows.append((row | {names[at]: "***" for at in secret_places(names, list(row.values()))}, line))
         self._cells += len(row)
         if not self._long and (len(self._rows) > MAX_ROWS or self._cells > MAX_CELLS):
             layout = _Layout([row for row, _ in self._rows if not _summary_label(row)])
@@ -178,9 +204,6 @@ class Rows:
 
     def fill(self, results: Results) -> Table | None:
         """Add the series and figures to `results`. Return the table, unless the rows are series or only one."""
-        first = self._rows[0][0] if self._rows else {}
-        if secret := {name: "***" for name, cell in first.items() if is_secret(name, text_of(cell))}:
-            self._rows = [(row | secret, line) for row, line in self._rows]
         measured = [(row, line) for row, line in self._rows if not _summary_label(row)]
         summaries = [(row, line) for row, line in self._rows if _summary_label(row)]
         if not measured and not self._long:
@@ -211,7 +234,8 @@ class Rows:
         above: Row = {}
         for index, (row, line) in enumerate(rows):
             above = {name: row.get(name) or above.get(name) for name in layout.labels}  # A label may span rows.
-            label = joined(*(text_of(cell).removeprefix("- ") for cell in above.values()))
+            parts = (text_of(cell).removeprefix("- ") for cell in above.values())
+            label = joined(*(part for part in parts if part != "none" or not layout.pivot))  # lm-eval's usual filter
             last[label or (str(index) if self._by_index else "")] = row, line
         if len(last) > MAX_LABELS:
             results.skipped.append((self._source, message("readers.too_many_rows", count=MAX_LABELS)))
@@ -219,8 +243,9 @@ class Rows:
         alone = layout.pivot[1] if layout.pivot else None
         if layout.labels and len(layout.measured) == 1 and any(map(keys.is_measure, last)):
             alone = None if keys.is_measure(layout.measured[0]) else layout.measured[0]
+        are_trials = not layout.pivot and (len(last) > 1 or any(map(keys.is_setting, layout.sizes)))
         for label, (row, line) in last.items():
-            at = ", ".join(f"{name}={text_of(row.get(name))}" for name in layout.sizes) or None
+            at = ", ".join(f"{name}={text_of(row[name])}" for name in layout.sizes if row.get(name) is not None) or None
             unit = next((text_of(row.get(name)) for name in layout.columns if _UNIT.fullmatch(name)), "")
             for name in layout.measured:
                 if name in row and (row[name] is not None or not layout.labels):
@@ -229,7 +254,7 @@ class Rows:
                         continue
                     has_unit = name == alone or keys.meaning(name)[0] is keys.Kind.TIME
                     figure = replace(figure, unit=figure.unit or (unit if has_unit else ""), line=line, label=at)
-                    if len(last) > 1 and not layout.pivot and not figure.text and number_in(figure) is None:
+                    if are_trials and number_in(figure) is None and is_not_finite(figure.text):
                         figure = replace(figure, text="–")  # One row of many that failed does not void the run.
                     self._put(results, joined(self._prefix, label, "" if name == alone else name), figure)
 
@@ -248,6 +273,11 @@ class Rows:
         return Table(
             title=self._title, source=self._source, columns=columns, rows=rows, labels=layout.labels, sizes=layout.sizes
         )
+
+
+def is_long_heading(names: list[str]) -> bool:
+    """Return whether these head a column of names and one of their values."""
+    return len(names) == 2 and bool(_METRIC.fullmatch(names[0]) and _VALUE.fullmatch(names[1]))
 
 
 def _summary_label(row: Row) -> str:
@@ -343,7 +373,8 @@ class _Layout:
             varying = [name for name in varying if self.columns.index(name) < first]
         labels: list[str] = []
         for name in varying:
-            if not labels or self._distinct([*labels, *self.sizes, name]) > self._distinct([*labels, *self.sizes]):
+            tells_apart = self._distinct([*labels, *self.sizes, name]) > self._distinct([*labels, *self.sizes])
+            if not labels or tells_apart or (self.pivot and name == "Filter"):  # lm-eval names a task only once.
                 labels.append(name)
         if self.pivot:
             tasks = [name for name in self.columns if re.fullmatch("(?i)tasks?|groups?", name)]

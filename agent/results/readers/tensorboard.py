@@ -9,9 +9,9 @@ from agent.core.messages import message
 from agent.results import keys
 from agent.results.model import MAX_SERIES, Results, Series, Setting
 from agent.results.readers.base import CHUNK_BYTES, Reader, Source
-from agent.results.readers.documents import settings_in
 from agent.results.readers.libraries import with_trainer_names
 from agent.results.readers.protobuf import fields, inside, integer
+from agent.results.settings import settings_in
 
 MAX_RECORD_BYTES = 2**20  # A larger one is an image or a graph.
 _FLOAT, _DOUBLE, _UINT = struct.Struct("<f"), struct.Struct("<d"), struct.Struct("<I")
@@ -23,7 +23,7 @@ def _masked(crc: int) -> int:
 
 
 class TensorBoardReader(Reader):
-    max_files = 1000
+    max_files, is_binary = 1000, True
 
     def __init__(self, source: Source) -> None:
         super().__init__(source)

@@ -10,9 +10,10 @@ from agent.core.messages import message
 from agent.results import keys
 from agent.results.model import MAX_KEYS, MAX_SERIES, Results, Series, Setting
 from agent.results.readers.base import Reader, Source
-from agent.results.readers.documents import leaves, read_document, settings_in
+from agent.results.readers.documents import read_document
 from agent.results.readers.libraries import with_trainer_names
 from agent.results.readers.protobuf import fields, inside, integer
+from agent.results.settings import leaves, settings_in
 
 BLOCK_BYTES, MAX_RECORD_BYTES = 2**15, 2**24
 _MAGIC = b":W&B\xe1\xbe\x00"
@@ -35,6 +36,8 @@ def _items(record: bytes) -> dict[str, Any]:
 
 
 class WandbReader(Reader):
+    is_binary = True
+
     def __init__(self, source: Source) -> None:
         super().__init__(source)
         self._series: dict[str, Series] = {}

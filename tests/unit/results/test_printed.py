@@ -2,6 +2,7 @@
 
 import pytest
 
+from agent.results.readers import printed
 from support.reading import read
 
 TQDM = "\rEpoch {}:  50%|█████     | {}/2 [00:01<00:01,  3.1it/s, loss={}, lr=0.1]"
@@ -44,6 +45,33 @@ TQDM = "\rEpoch {}:  50%|█████     | {}/2 [00:01<00:01,  3.1it/s, loss
         ("model=a acc=0.9\nmodel=b acc=0.7", {"a.acc": 0.9, "b.acc": 0.7}),
         ("fold 1 epoch 1 loss 3\nfold 2 epoch 1 loss 4", {"fold=1.loss": 3, "fold=2.loss": 4}),
         ("step 1 loss 0.5\nstep 2 loss N/A", {}),
+        ("Epoch: 01 | Epoch Time: 1m 23s\n\t Val. Loss: 0.8", {"val_loss": 0.8, "epoch_time": 83}),
+        ("Duration: 1h2m3s\n总耗时：1分23秒\nruntime: 3 minutes", {"duration": 3723, "总耗时": 83, "runtime": 3}),
+        ("Epoch: [2] Total time: 0:01:30\nlatency: 1,5 ms\nerror code: 2\ntop_k: 50", {}),
+        ("step 1 loss 3 request 0f3a\nstep 2 loss 2 request 5c1d\nstep 3 loss 1 request 7e", {"loss": 1}),
+        ("seq=128 fwd 1.2 ms bwd 2.4 ms\nseq=256 fwd 2.2 ms bwd 4.4 ms", {"fwd": 2.2, "bwd": 4.4}),
+        ("Epoch: [0][1/9]\tAcc@1 3.1\nTest: [1/5]\tAcc@1 5.0 (4.0)\n * Acc@1 4.2", {"test_acc@1": 4.2, "acc@1": 3.1}),
+        ("Epoch 1\nloss: 2.3  [ 64/600]\nTest Error: \n Accuracy: 43.5%", {"test_accuracy": 43.5, "loss": 2.3}),
+        ("[rank0]:[titan] 2025-01-01 10:00:01,123 - root - INFO - step:  1  loss:  8.1", {"loss": 8.1}),
+        ("[2024-01-01 10:00:01,123] [INFO] [timer.py:260:stop] epoch=0/global_step=10, fps=3", {"fps": 3}),
+        (
+            " [2024-05-01 12:00:01] iteration 10/ 100 | consumed samples: 640 | speed (TFLOP/s/GPU): 151.2 |",
+            {"speed": 151.2},
+        ),
+        (
+            "05/01 12:00:01 - mmengine - INFO - Epoch(train)  [1][ 50/200]  eta: 0:10:00  time: 0.25  loss: 4.5\n"
+            "05/01 12:00:02 - mmengine - INFO - Epoch(val)  [1][60/60]    accuracy/top1: 71.1  time: 0.02",
+            {"val_accuracy/top1": 71.1, "train_loss": 4.5, "time": 0.25, "val_time": 0.02},
+        ),
+        ("Train: 0 [ 50/390 ( 12%)]  Loss: 5.5 (5.91)  Time: 0.5s,  250.1/s  (0.6s,", {"train_loss": 5.5, "time": 0.5}),
+        ("[1]\ttrain-rmse:1.0\tvalid-rmse:2.0", {"valid-rmse": 2, "train-rmse": 1}),
+        ("Throughput: 17.9 requests/s, 3555.8 output tokens/s", {"throughput": 17.9, "output_tokens/s": 3555.8}),
+        ("313/313 - 0s - loss: 0.11 - 1ms/step", {"eval_loss": 0.11, "ms/step": 1}),
+        ("rank 0 step 1 loss 3\nrank 0 step 2 loss 2\nrank 1 step 1 loss 4", {"rank=0.loss": 2, "rank=1.loss": 4}),
+        (
+            "epoch 1 val_loss 0.3\nepoch 2 val_loss 0.6\nepoch 1 val_loss 0.3 (best)",
+            {"val_loss": 0.6, "best.val_loss": 0.3},
+        ),
         ("Step 1: Load the data\nLoaded 5000 samples\nPython 3.11.7\nworkers ready\nport 8080\nport 8081", {}),
     ],
 )
@@ -115,3 +143,69 @@ def test_an_ambiguous_line_stays_unread_and_the_offered_pattern_reads_it(tmp_pat
 
     assert reported.values == {}
     assert read(tmp_path, log=log, patterns={name: pattern}).values == {name: value}
+
+
+@pytest.mark.parametrize(
+    "log",
+    [
+        "Package  Version\n-------  -------\nnumpy    1.26.4\nsix      1.16\n",
+        "Layer (type)   Output Shape   Param #\n=======\nLinear-4   [-1, 50]   16,050\n",
+        "   Dload  Upload   Total   Spent    Left  Speed\n100 1089k  100 1089k    0     0  5000k\n"
+        "100 1089k  100 1089k    0     0  5000k      0 --:--:-- --:--:-- --:--:-- 5000k\n",
+        "| NVIDIA-SMI 525.85.12  Driver Version: 525.85 |\n"
+        "|              |                 |      MIG M. |\n"
+        "|==============+=================+=============|\n"
+        "|  0  A16  Off | 0MiB / 15356MiB |           0 |\n",
+    ],
+)
+def test_the_tables_of_pip_curl_nvidia_smi_and_a_model_summary_are_no_results(tmp_path, log):
+    reported = read(tmp_path, log=log)
+
+    assert (reported.values, reported.results.tables) == ({}, [])
+
+
+def test_ranks_that_lag_give_the_lowest_ranks_whole_curve(tmp_path):
+    printing = [(0, 1), (0, 2), (0, 3), (1, 1), (1, 2), (1, 3)]
+    log = "".join(f"[rank{rank}]: step {step} loss {rank + step}\n" for rank, step in printing)
+
+    reported = read(tmp_path, log=f"{log}[rank1]: Test accuracy: 0.9\n")
+
+    assert reported.points("loss") == [(1, 1), (2, 2), (3, 3)]
+    assert reported.values["test_accuracy"] == 0.9
+    assert [skip.code for skip in reported.skipped] == ["other_ranks"]
+
+
+def test_a_line_with_both_losses_counts_on_in_each_epoch(tmp_path):
+    log = "".join(f"epoch {epoch} step {step}/2 train loss 1 val loss 2\n" for epoch in (1, 2) for step in (1, 2))
+
+    assert [step for step, _ in read(tmp_path, log=log).points("val_loss")] == [1, 2, 3, 4]
+
+
+def test_each_of_lm_evals_filters_keeps_its_score(tmp_path):
+    log = """|Tasks|Filter|n-shot|Metric|Value|
+|---|---|---|---|---|
+|piqa|none|0|acc|0.7|
+|gsm8k|flexible|5|exact_match|0.2|
+|     |strict|5|exact_match|0.1|
+"""
+    expected = {"piqa.acc": 0.7, "gsm8k.flexible.exact_match": 0.2, "gsm8k.strict.exact_match": 0.1}
+
+    assert read(tmp_path, log=log).values == expected
+
+
+def test_a_second_number_of_one_name_on_a_line_is_offered(tmp_path):
+    log = "Epoch 1 | loss 0.5 | acc 0.9 | loss 0.7\n"
+    name, _, pattern = read(tmp_path, log=log).results.unread[0].metric.partition("=")
+
+    assert read(tmp_path, log=log, patterns={name: pattern}).values[name] == 0.7
+
+
+def test_of_a_huge_log_only_the_end_is_read_and_no_best_is_claimed(tmp_path, monkeypatch):
+    monkeypatch.setattr(printed, "MAX_LINES", 1000)
+    log = "".join(f"step {step} loss {step}.5\n" for step in range(10_000, 30_000))
+
+    reported = read(tmp_path, log=log)
+
+    assert [(f.key, f.value, f.line) for f in reported.findings] == [("loss", 29_999.5, 20_000)]
+    assert len(reported.points("loss")) < 20
+    assert [skip.code for skip in reported.skipped] == ["log_cut"]

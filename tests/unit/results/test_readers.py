@@ -11,9 +11,11 @@ from hypothesis import strategies as st
 from agent.results import reading
 from agent.results.cells import parse_cell
 from agent.results.curves import thinned
+from agent.results.failures import divergence
 from agent.results.model import Figure, Results
 from agent.results.numbers import parse_number
 from agent.results.readers import log as metrics
+from agent.results.readers import patterns
 from agent.results.readers.base import Reader
 from agent.results.reading import Reading
 from agent.results.records import read_records
@@ -56,7 +58,7 @@ def test_a_loss_that_ends_as_nan_is_no_finding_and_bad_tables_cost_only_themselv
 
 def test_patterns_read_the_log_as_a_terminal_shows_it(tmp_path):
     log = b"epoch 1 loss=\x1b[1m2.5\x1b[0m, 1,200 tok/s\repoch 2 loss=1.5e-1.\n" + "准确率：93.5%\n".encode("gbk")
-    patterns = {
+    asked = {
         "loss": r"loss=(\S+)",
         "epoch": r"epoch \d+",
         "rate": r"([\d,]+) tok/s",
@@ -64,7 +66,7 @@ def test_patterns_read_the_log_as_a_terminal_shows_it(tmp_path):
         "no": "x(y)",
     }
 
-    reported = read(tmp_path, log=log, patterns=patterns)
+    reported = read(tmp_path, log=log, patterns=asked)
 
     assert reported.values == {"loss": 0.15, "rate": 1200, "acc": 93.5}
     assert reported.points("loss") == [(1, 2.5), (2, 0.15)]
@@ -77,26 +79,27 @@ def test_a_pattern_with_an_anchor_or_a_unit_is_accepted():
 
 @pytest.mark.parametrize(("pattern", "code"), [(r"(1|11)+$", "pattern_timeout"), (r"(1{9999}){9999}", "unreadable")])
 def test_a_pattern_that_would_use_up_time_or_memory_is_given_up(tmp_path, monkeypatch, pattern, code):
-    monkeypatch.setattr(metrics, "TIMEOUT_S", 0.1)
+    monkeypatch.setattr(patterns, "TIMEOUT_S", 0.1)
 
     assert [skip.code for skip in read(tmp_path, log=b"1" * 99 + b"x", patterns={"n": pattern}).skipped] == [code]
 
 
+class ScoreReader(Reader):
+    max_files = 1
+
+    @classmethod
+    def accepts(cls, name, path):
+        return True
+
+    def advance(self, final):
+        self.score = float(self.source.path.read_text())
+
+    def results(self):
+        return Results(self.source.name, figures={"score": Figure(self.score)})
+
+
 def test_a_listed_reader_gives_findings_up_to_its_limit_of_files(tmp_path, monkeypatch):
-    class ScoreReader(Reader):
-        max_files = 1
-
-        @classmethod
-        def accepts(cls, name, path):
-            return name.endswith(".best")
-
-        def advance(self, final):
-            self.score = float(self.source.path.read_text())
-
-        def results(self):
-            return Results(self.source.name, figures={"score": Figure(self.score)})
-
-    monkeypatch.setattr(reading, "READERS", [*reading.READERS, ScoreReader])
+    monkeypatch.setitem(reading.READERS, f"{__name__}:ScoreReader", r"\.best$")
 
     reported = read(tmp_path, {"a.best": "1.5", "b.best": "1.5", "c.best": "1.5"})
 
@@ -194,6 +197,14 @@ def test_utf_16_with_no_byte_order_mark_is_listed_as_skipped(tmp_path):
         ("model,batch,ms\n-,-,(ms)\na,8,2\nb,8,3\n", {"a.ms": 2, "b.ms": 3}),
         ("step;n\n1;1.200\n2;1.300,5\n", {"n": 1300.5}),
         ("lr,seed,val_acc\n0.1,3,0.9\n", {"val_acc": 0.9}),
+        ("metric,value\nmodel,resnet\nloss,focal\nacc,0.9\n", {"acc": 0.9}),
+        ("model,acc\nbig,pending\nsmall,0.5\n", {"small.acc": 0.5}),
+        ("Results,March\nepoch,loss\n1,0.5\n2,0.4\n", {"loss": 0.4}),
+        ("model,time\na,1m 5s\nb,50 s\n", {"a.time": 65, "b.time": 50}),
+        (
+            "epoch,metrics/recall(B),metrics/mAP50(B),val/box_loss,lr/pg0\n1,0.5,0.6,2,0.1\n2,0.6,0.7,1,0.2\n",
+            {"metrics/mAP50(B)": 0.7, "metrics/recall(B)": 0.6, "val/box_loss": 1},
+        ),
     ],
 )
 def test_a_rows_values_stay_under_its_label(tmp_path, content, values):
@@ -326,7 +337,37 @@ def test_another_files_number_does_not_stand_in_for_a_nan(tmp_path):
     assert read(tmp_path, {"results.json": '{"loss": NaN}', "log.csv": "loss\n3\n"}).values == {"log.loss": 3}
 
 
-def test_a_saved_table_does_not_show_a_password(tmp_path):
-    reported = read(tmp_path, {"a.csv": "password,acc\nhunter22,0.5\nswordfish,0.6\n"})
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", "password,acc\nhunter22,0.5\nswordfish,0.6\n"),
+        ("a.csv", "model,acc,api_key\na,0.5,\nb,0.6,hunter22\n"),
+        ("a.csv", "key,value\nacc,0.5\npassword,hunter22\n"),
+        ("a.csv", "key,value\npassword,hunter22\nacc,0.5\n"),
+        ("a.log", "name   password   acc\nann    hunter22   0.5\nbob    swordfish   0.7\n"),
+        ("config.json", '{"wandb": {"key": "hunter22"}}'),
+    ],
+)
+def test_a_table_or_a_setting_does_not_show_what_is_named_like_a_secret(tmp_path, name, content):
+    assert "hunter22" not in repr(read(tmp_path, {name: content}))
 
-    assert "hunter22" not in repr(reported)
+
+def test_a_score_for_each_class_is_no_history_and_sampling_options_are_no_quality(tmp_path):
+    reported = read(tmp_path, {"a.json": '{"top_k": 5, "top_p": 0.9, "f1": [0.9, 0.2], "top_1": 0.5}'})
+
+    assert reported.values == {"top_1": 0.5, "f1.0": 0.9, "f1.1": 0.2}
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "has_diverged"),
+    [
+        ("a.csv", "step,Loss/train\n1,2\n2,nan\n", True),
+        ("a.log", "step 1 loss 0.9\nstep 2 loss +inf\n", True),
+        ("a.log", "step 1 loss 0.9\nstep 2 loss 0.5\nval_loss: nan\n", True),
+        ("a.log", "val_loss: nan\nstep 1 loss 0.9\nstep 2 loss 0.5\n", False),
+        ("a.log", "lr=0.1 loss=0.3\nlr=10 loss=nan\n", False),
+        ("a.csv", "lr,val_loss\n0.1,0.3\n10,nan\n", False),
+    ],
+)
+def test_a_run_has_diverged_if_its_loss_ends_as_nan_and_not_if_one_trial_does(tmp_path, name, content, has_diverged):
+    assert bool(divergence(read(tmp_path, {name: content}), [])) == has_diverged
