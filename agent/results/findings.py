@@ -85,7 +85,8 @@ def last_figures(results: Results) -> Iterator[tuple[str, Figure]]:
     for key in sorted(figures, key=order):
         figure, series = figures[key], results.series.get(key)
         is_constant = series is None or series.values.count(series.values[0]) == len(series)
-        is_count = not keys.axis_of(key) or (not figure.unit and (keys.axis_of(key) != "step" or figure.value % 1 == 0))
+        is_count = not figure.unit and (keys.axis_of(key) != "step" or figure.value % 1 == 0)
+        is_count = is_count or keys.words(key)[-1:] == ("eta",)
         if is_password(key) or (keys.is_counter(key) and is_count and not keys.is_total(key)):
             continue
         if key not in results.asked and _is_setting(key, figure, given, is_constant):
@@ -106,7 +107,6 @@ def findings_of(results: Results, taken: Collection[str], keep: list[str]) -> tu
     """`taken` are keys in use. Past the limit, only keys that match `keep` become findings."""
     findings, bests = list[Finding](), list[Finding]()
     skipped, left_out = list[tuple[str, Message]](), list[str]()
-    read_in_part = {name for name, why in results.skipped if why.code == "readers.log_cut"}
     for own_key, figure in last_figures(results):
         key = own_key.encode(errors="replace").decode()
         key = f"{PurePosixPath(figure.source).stem}.{key}" if key in taken else key
@@ -125,9 +125,8 @@ def findings_of(results: Results, taken: Collection[str], keep: list[str]) -> tu
             skipped.append((key, message("readers.not_finite", source=_place(figure))))
         else:
             skipped.append((key, message("readers.no_number", text=figure.text[:40], source=_place(figure))))
-        is_whole = figure.source not in read_in_part
         has_best = series and (len(series) > 1 or kind in (Kind.QUALITY, Kind.LOSS)) and "best" not in keys.words(key)
-        if series and has_best and better and key + BEST not in results.figures and is_whole:
+        if series and has_best and better and key + BEST not in results.figures and not series.lacks_start:
             bests += _best(key, series, better)
     skipped = skipped[:MAX_SKIPS] + results.skipped[:MAX_SKIPS]
     if left_out:

@@ -35,6 +35,8 @@ _TIMES = _set("time runtime latency latencies elapsed duration took seconds sec 
 # After one of these, an earlier word no longer says what the number is, as in `loss_scale`.
 _OTHER_THINGS = _set("scale weight coef count threshold size type fn interval limit len length bytes memory mem code")
 _SPREADS = _set("std stddev stdev stderr var variance cv sem 标准差")
+# These come after others of their kind: halves of a result, estimates, and what a result is compared with.
+_MINOR = _set("precision recall cpu est initial init before baseline random target expected")
 _QUALIFIER = re.compile(r"mean|avg|average|median|min|max|best|last|final|total|value|percentiles?|p?\d+")
 _CHINESE: tuple[tuple[str, Kind, Direction], ...] = (
     ("吞吐|带宽|加速比|速度|算力|/秒", Kind.RATE, "higher"),
@@ -223,6 +225,5 @@ def rank(key: str, unit: str = "") -> tuple[int, bool, bool]:
     else:
         places = {Kind.QUALITY: 6 if phase else 4, Kind.LOSS: 5, Kind.RATE: 6, Kind.TIME: 7, Kind.OTHER: 8}
         place = places[kind]
-    # One step is noisier than its epoch, and precision or recall is half of a result.
-    is_minor = named[-1:] == ("step",) or not {"cpu", "est", "precision", "recall"}.isdisjoint(named)
+    is_minor = named[-1:] == ("step",) or not _MINOR.isdisjoint(named)  # One step is noisier than its epoch.
     return place, is_minor, not is_measure(key)

@@ -71,6 +71,7 @@ class Series:
     text: str = ""  # The word that stands for the last value, such as OOM.
     rewinds: int = 0  # How often its steps went back.
     is_float32: bool = False
+    lacks_start: bool = False  # Only the end of its log was read, so its best is not known.
 
     def __len__(self) -> int:
         return len(self.values)
@@ -136,6 +137,7 @@ class Series:
             seconds=joined(self.seconds, later.seconds),
             lines=lines,
             rewinds=self.rewinds + later.rewinds,
+            lacks_start=self.lacks_start,
         )
 
 

@@ -84,9 +84,11 @@ class Reading:
             log = with_the_end(self.log)
             make = partial(PrintedReader, patterns=self.patterns, recognises=not self.only_patterns)
             printed = self._read(Source(log.name, log, self.max_bytes), make, final)
+            for series in printed.series.values() if log != self.log else ():
+                series.lacks_start = True
             asked = {key: series for key, series in printed.series.items() if key in printed.asked}
             rest = {key: series for key, series in printed.series.items() if key not in asked}
-            cut = [(log.name, message("readers.log_cut", mib=END_BYTES / 2**20))] if log != self.log else []
+            cut = [("log.txt", message("readers.log_cut", mib=END_BYTES / 2**20))] if log != self.log else []
             saved = [source for source in sources if not source.is_printed]
             sources = [
                 *([Results(log.name, series=asked, asked=printed.asked)] if asked else []),

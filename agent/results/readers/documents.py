@@ -11,7 +11,6 @@ from typing import Any
 from agent.core.messages import message
 from agent.core.text import decode
 from agent.results import keys
-from agent.results.cells import parse_cell
 from agent.results.keys import joined
 from agent.results.model import MAX_KEYS, MAX_SERIES, Cell, Figure, Results, Series, Setting, figure_of
 from agent.results.readers import libraries
@@ -35,7 +34,10 @@ def cell_of(key: str, value: Any) -> Cell:
     if isinstance(value, bool):
         return str(value)
     if isinstance(value, str):
-        is_name = _NAME_AS_TEXT.search(key) or re.fullmatch(r"0\d+", value)
+        from agent.results.cells import parse_cell  # Its patterns take a while to compile.
+
+        is_version = key in ("torch", "cuda", "python", "driver") and re.fullmatch(r"[\d.]+", value)
+        is_name = is_version or _NAME_AS_TEXT.search(key) or re.fullmatch(r"0\d+", value)
         return value[: keys.MAX_KEY_CHARS] if is_name else parse_cell(value)
     return value if isinstance(value, int | float) else None
 

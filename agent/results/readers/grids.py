@@ -13,7 +13,7 @@ from agent.results.readers.rows import MAX_COLUMNS, MAX_ROWS, Rows, secret_place
 MAX_TABLES = 100
 MAX_GAP = 3  # Lines of other text, such as a warning, that a table outlasts.
 _BARS = re.compile("[|│┃║｜]")
-RULE = re.compile(r"(?=.*[-=─━═_]{2})[-=+:|_~*\s\u2500-\u257f]+$")
+RULE = re.compile(r"(?=.*(?:[-=─━═_]{2}|\|:?-:?\|))[-=+:|_~*\s\u2500-\u257f]+$")
 _WIDE = re.compile(r"\S+(?: \S+)*")
 _COUNTERS = " UserCounters..."  # Google Benchmark's heading for any number of cells.
 # The headings of what measures nothing: summaries of a model, curl, df and free.

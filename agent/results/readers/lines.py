@@ -127,6 +127,8 @@ class _Parser:
             shape.values = [one for one in shape.values if one is not last]  # A part of 0:01:30, or of 1,5.
             shape.has_prose |= before == ","
             return
+        if before.endswith("'cuda:"):  # In a printed tensor.
+            return
         if slot.at and bare in ("±", "+/-", "+-"):
             last.unit = last.unit or slot.unit
             return

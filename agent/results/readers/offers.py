@@ -56,7 +56,7 @@ class Offers:
             if len(parts) > 2 * MAX_NUMBERS or (not is_counted and sum(map(len, parts)) > MAX_CHARS):
                 continue
             for at, number in enumerate(parts[1::2]):
-                if ":" in (parts[2 * at], parts[2 * at + 2]):  # A part of 0:01:30.
+                if parts[2 * at] == ":" or parts[2 * at + 2].startswith(":"):  # A part of 0:01:30, or of a name.
                     continue
                 unit = UNIT.match(parts[2 * at + 2])
                 is_named = any(map(keys.is_measure, keys.words(parts[2 * at])[-4:]))

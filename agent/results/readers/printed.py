@@ -278,6 +278,8 @@ class PrintedReader(LineReader):
         if self._patterns:
             self._patterns.fill(results)
         if self._end_bytes:
+            for key, series in results.series.items():
+                series.lacks_start = key not in results.asked or self.source.path.stat().st_size > MAX_MATCHED_BYTES
             results.skipped.append((name, message("readers.log_cut", mib=self._end_bytes / 2**20)))
         if self._prefixes.has_other_ranks:
             results.skipped.append((name, message("readers.other_ranks")))

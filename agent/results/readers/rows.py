@@ -62,7 +62,7 @@ def secret_places(names: Sequence[str], cells: Sequence[Cell]) -> set[int]:
 
 @lru_cache(2**12)
 def _may_name_a_secret(name: str) -> bool:
-    return is_secret(name, "a1" * 12)
+    return not name[:1].isdigit() and is_secret(name, "a1" * 12)
 
 
 @dataclass

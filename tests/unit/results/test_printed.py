@@ -36,6 +36,8 @@ TQDM = "\rEpoch {}:  50%|█████     | {}/2 [00:01<00:01,  3.1it/s, loss
             "epoch 1 val_acc 0.9\nepoch 2 val_acc 0.8\nSaving model with val_acc 0.9\nBest epoch: 1, val_acc: 0.9",
             {"val_acc": 0.8, "best.val_acc": 0.9},
         ),
+        ("step 1: loss=tensor(0.4, device='cuda:0') acc=0.9", {"acc": 0.9, "loss": 0.4}),
+        ("Initial val loss: 4.5\nFinal val loss: 1.5", {"final_val_loss": 1.5, "initial_val_loss": 4.5}),
         ("naive: 3.2 ms\ntiled: 1.1 ms", {"naive": 3.2, "tiled": 1.1}),
         ("a: 4 ms, 30 GB/s\nb: 1 ms, 120 GB/s", {"a.gb/s": 30, "b.gb/s": 120, "a": 4, "b": 1}),
         ("N=1024: 0.5 ms, 4 TFLOPS\nN=2048: 3.1 ms, 5 TFLOPS", {"tflops": 5, "ms": 3.1}),
@@ -96,6 +98,7 @@ def test_lines_of_names_and_numbers_are_read(tmp_path, log, values):
             {"graph.speedup": 3, "eager.time": 3, "graph.time": 1},
             2,
         ),
+        ("| a | ms |\n|-|-|\n| x | 1 |\n| y | 2 |", {"x.ms": 1, "y.ms": 2}, 2),
         ("方法 耗时 加速比\n分块 2.1 5.0", {"耗时": 2.1, "加速比": 5}, 1),
         ("epoch loss acc\n1 0.9 0.5\n2 0.4 0.7", {"acc": 0.7, "loss": 0.4}, 2),
     ],
@@ -209,3 +212,4 @@ def test_of_a_huge_log_only_the_end_is_read_and_no_best_is_claimed(tmp_path, mon
     assert [(f.key, f.value, f.line) for f in reported.findings] == [("loss", 29_999.5, 20_000)]
     assert len(reported.points("loss")) < 20
     assert [skip.code for skip in reported.skipped] == ["log_cut"]
+    assert read(tmp_path, log=log, patterns={"loss": r"loss (\S+)"}).findings[-1].value == 10_000.5

@@ -352,8 +352,8 @@ def test_a_table_or_a_setting_does_not_show_what_is_named_like_a_secret(tmp_path
     assert "hunter22" not in repr(read(tmp_path, {name: content}))
 
 
-def test_a_score_for_each_class_is_no_history_and_sampling_options_are_no_quality(tmp_path):
-    reported = read(tmp_path, {"a.json": '{"top_k": 5, "top_p": 0.9, "f1": [0.9, 0.2], "top_1": 0.5}'})
+def test_a_score_for_each_class_is_no_history_and_options_and_versions_are_no_results(tmp_path):
+    reported = read(tmp_path, {"a.json": '{"top_k": 5, "top_p": 0.9, "f1": [0.9, 0.2], "top_1": 0.5, "torch": "2.1"}'})
 
     assert reported.values == {"top_1": 0.5, "f1.0": 0.9, "f1.1": 0.2}
 
