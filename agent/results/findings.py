@@ -10,11 +10,10 @@ from pathlib import PurePosixPath
 from agent.core.messages import Message, message
 from agent.core.run import Finding, Skip
 from agent.results import keys
-from agent.results.cells import is_not_finite
 from agent.results.keys import BEST, Kind
 from agent.results.keys import Direction as Direction
 from agent.results.model import Figure, Results, Series, Setting
-from agent.results.numbers import is_finite
+from agent.results.numbers import is_finite, is_not_finite
 from agent.worker.secrets import is_password
 from gpuexp.units import meaning_of, mentions_timing
 
@@ -43,7 +42,7 @@ def is_speed(finding: Finding) -> bool:
     meaning = meaning_of(finding.key.removesuffix(BEST))
     if meaning and meaning.better and (not meaning.is_timing or meaning.unit == "x"):
         return False
-    if finding.source is not None and keys.meaning(finding.key)[0] in (Kind.QUALITY, Kind.LOSS):
+    if finding.source is not None and keys.is_quality(finding.key):
         return False
     return re.fullmatch(r"|[mun]?s(/.+)?|.+/s(ec)?|TFLOPS", finding.unit) is not None
 
@@ -87,6 +86,7 @@ def last_figures(results: Results) -> Iterator[tuple[str, Figure]]:
         figure, series = figures[key], results.series.get(key)
         is_constant = series is None or series.values.count(series.values[0]) == len(series)
         is_count = not figure.unit and (keys.axis_of(key) != "step" or figure.value % 1 == 0)
+        is_count = is_count or keys.words(key)[-1:] == ("eta",)
         if is_password(key) or (keys.is_counter(key) and is_count and not keys.is_total(key)):
             continue
         if key not in results.asked and _is_setting(key, figure, given, is_constant):
@@ -126,7 +126,7 @@ def findings_of(results: Results, taken: Collection[str], keep: list[str]) -> tu
         else:
             skipped.append((key, message("readers.no_number", text=figure.text[:40], source=_place(figure))))
         has_best = series and (len(series) > 1 or kind in (Kind.QUALITY, Kind.LOSS)) and "best" not in keys.words(key)
-        if series and has_best and better and key + BEST not in results.figures:
+        if series and has_best and better and key + BEST not in results.figures and not series.lacks_start:
             bests += _best(key, series, better)
     skipped = skipped[:MAX_SKIPS] + results.skipped[:MAX_SKIPS]
     if left_out:

@@ -46,6 +46,12 @@ def figure_of(cell: Number | Figure | str) -> Figure:
     return Figure(math.nan, text=cell) if isinstance(cell, str) else Figure(cell)
 
 
+def number_in(cell: Cell) -> Number | None:
+    """Return a cell's number if it has a finite one."""
+    value = cell.value if isinstance(cell, Figure) else cell
+    return value if isinstance(value, int | float) and abs(value) < 1e308 else None
+
+
 def _floats() -> "array[float]":
     return array("d")
 
@@ -65,6 +71,7 @@ class Series:
     text: str = ""  # The word that stands for the last value, such as OOM.
     rewinds: int = 0  # How often its steps went back.
     is_float32: bool = False
+    lacks_start: bool = False  # Only the end of its log was read, so its best is not known.
 
     def __len__(self) -> int:
         return len(self.values)
@@ -130,6 +137,7 @@ class Series:
             seconds=joined(self.seconds, later.seconds),
             lines=lines,
             rewinds=self.rewinds + later.rewinds,
+            lacks_start=self.lacks_start,
         )
 
 
