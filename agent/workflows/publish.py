@@ -24,8 +24,12 @@ async def complete(handle: RunHandle, survey: Survey | None = None) -> None:
 
 
 def _preload(run: Run) -> None:
+    """Do the imports and compile the patterns that most runs need at their end."""
     if not run.source.uses_kit:
-        import agent.results.reported  # noqa: F401
+        import agent.results.readers.documents
+        import agent.results.reported
+
+        agent.results.keys.meaning("warm_up")
     preload()
 
 
