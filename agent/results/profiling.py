@@ -28,6 +28,7 @@ _NOTHING_TO_PROFILE = {
 IN_PYTHON = ("torch", "values", "accesses")  # The modes that gpuexp/capture.py records.
 UNDER_NSIGHT = {"nsys": "nsys", "ncu": "ncu", "stalls": "ncu"}  # The others, with their programs.
 WITH_KIT = (*IN_PYTHON, "stalls")
+WITH_SOURCE = ("stalls", "accesses")  # Those whose analysis has annotated source.
 
 FOLDER = "profile"  # Beside the script's working folder, so that it comes back as files/profile/.
 _READ = {
@@ -38,13 +39,14 @@ _READ = {
     "stalls": ["stalls*.json"],
     "accesses": ["accesses*.json"],
 }
+# In the name of their report, both tools expand macros such as %p.
 _RECORD = {
     # Sampling the CPU needs rights that a container lacks; a graph's kernels are hidden unless asked for.
     "nsys": "nsys profile --trace=cuda,nvtx --sample=none --cpuctxsw=none --cuda-graph-trace=node "
-    '--force-overwrite=true --output="$report"',
+    '--force-overwrite=true --output="${{report//%/%%}}"',
     # Each kernel's second launch is warm, and is replayed dozens of times. By default ncu would lock the GPU's clocks.
     "ncu": "ncu --set full --clock-control none --target-processes all --kernel-id :::2 --launch-count 40 "
-    '--force-overwrite --export "$report"',
+    '--force-overwrite --export "${{report//%/%%}}"',
     # The variables make nvcc and Triton keep source lines, and torch.compile name its kernels. The source itself is
     # not imported, since a script may hold a secret. An older ncu has no Python stacks.
     "stalls": 'NVCC_APPEND_FLAGS="$NVCC_APPEND_FLAGS -lineinfo" TRITON_DISABLE_LINE_INFO=0 '
@@ -52,22 +54,24 @@ _RECORD = {
     "--section Occupancy --section SchedulerStats --section WarpStateStats --section MemoryWorkloadAnalysis "
     "$(ncu --help | grep -q call-stack-type && echo --call-stack-type python) "
     "--clock-control none --target-processes all --kernel-id ':::{invocations}' --launch-count {launches} "
-    '--force-overwrite --export "$report"',
+    '--force-overwrite --export "${{report//%/%%}}"',
 }
+# These run in the profile's folder, where no module of the project can hide one of Python's.
 _EXPORT = {
-    "nsys": 'nsys export --type=sqlite --force-overwrite=true --output="$report.sqlite" "$report.nsys-rep"',
-    "ncu": 'ncu --import "$report.ncu-rep" --csv --page raw --print-units base --log-file "$report-raw.csv"\n'
-    'ncu --import "$report.ncu-rep" --csv --page source --print-source sass --log-file "$report-source.csv"',
-    "stalls": '[ -f "$report.ncu-rep" ] && PYTHONPATH={top}/{own}/kit "$GPU_EXPERIMENT_PYTHON" '
-    '-m gpuexp.capture_stalls "$report.ncu-rep" "$report.json" {top}/source 2>&3',
+    "nsys": 'nsys export --type=sqlite --force-overwrite=true --output="$name.sqlite" "$name.nsys-rep"',
+    "ncu": 'ncu --import "$name.ncu-rep" --csv --page raw --print-units base --log-file "$name-raw.csv"\n'
+    'ncu --import "$name.ncu-rep" --csv --page source --print-source sass --log-file "$name-source.csv"',
+    "stalls": f'[ -f "$name.ncu-rep" ] && PYTHONPATH=../{OWN}/kit "$GPU_EXPERIMENT_PYTHON" '
+    '-m gpuexp.capture_stalls "$name.ncu-rep" "$name.json" ../source 2>&3',
 }
 # The report is named for the rank. The script keeps its locale, and its status whatever becomes of the exports.
 _NSIGHT = """command -v {tool} >/dev/null || {{ echo '{tool}: command not found' >&2; exit 127; }}
-mkdir -p {top}/{folder} && report=$(cd {top} && pwd)/{folder}/{mode}${{RANK:+-rank$RANK}}
+name={mode}${{RANK:+-rank$RANK}}
+mkdir -p {top}/{folder} && report=$(cd {top} && pwd)/{folder}/$name
 kept=$PYTHONPATH && unset PYTHONPATH
 GPU_EXPERIMENT_PATH=$kept {record} bash -c {start} gpu-experiment "$@"
 status=$?
-(export LC_ALL=C; {export}) 3>&2 >>"$report.log" 2>&1
+(cd {top}/{folder} || exit; export LC_ALL=C; {export}) 3>&2 >>"$report.log" 2>&1
 exit $status"""
 # ncu has a Python of its own, which must not load the script's modules.
 _RESTORE = "export PYTHONPATH=$GPU_EXPERIMENT_PATH; "
@@ -88,7 +92,8 @@ def capture_words(run: Run, top: str) -> list[str]:
     """Return the words that go between Python and the script. `top` leads to the run's folder on the host."""
     if run.profile not in IN_PYTHON:
         return []
-    return [f"{top}/{OWN}/kit/gpuexp/capture.py", "--mode", str(run.profile), "--out", f"{top}/{FOLDER}", "--"]
+    options = ["--mode", str(run.profile), "--out", f"{top}/{FOLDER}", "--root", f"{top}/source"]
+    return [f"{top}/{OWN}/kit/gpuexp/capture.py", *options, "--"]
 
 
 def under_nsight(run: Run, start: str, top: str) -> str:
@@ -98,7 +103,7 @@ def under_nsight(run: Run, start: str, top: str) -> str:
     from gpuexp.capture_stalls import INVOCATIONS, MAX_LAUNCHES
 
     record = _RECORD[mode].format(invocations=INVOCATIONS, launches=MAX_LAUNCHES)
-    export, start = _EXPORT[mode].format(top=top, own=OWN), shlex.quote(_RESTORE + start)
+    export, start = _EXPORT[mode], shlex.quote(_RESTORE + start)
     names = {"top": top, "tool": UNDER_NSIGHT[mode], "mode": mode, "folder": FOLDER}
     return _NSIGHT.format(**names, record=record, start=start, export=export)
 
@@ -129,13 +134,24 @@ def _both_ends(log: Path) -> str:
         return "\n".join([decode(file.read(2**20)), *tail(log, 200)])
 
 
+def _discredit(run: Run, skipped: int) -> None:
+    """A script that went on with missing results has not succeeded. If it failed, that may be why."""
+    why, action = message("profiling.programs_skipped", count=skipped), message("profiling.use_smaller_inputs")
+    advice = Advice(rule="programs_skipped", evidence=why.en, evidence_zh=why.zh, action=action.en, action_zh=action.zh)
+    run.advice.insert(0, advice)
+    if run.state is State.SUCCEEDED:
+        run.state, run.reason = State.INVALID, why.en
+
+
 def conclude_profile(run: Run, folder: Path) -> None:
     """Add the profile's advice to the run, or say why there is none."""
     run.warnings.insert(0, Remark.of(message("profiling.not_a_benchmark")))
     read, problems = analyses(run, folder)
     run.advice += [tip.as_advice() for analysis in read for tip in analysis.advice]
-    if read and not any(analysis.advice for analysis in read):
+    if read and not any(analysis.advice or analysis.facts.get("complete") is False for analysis in read):
         run.conclusions.append(Remark.of(message("profiling.no_advice")))
+    if skipped := sum(count for analysis in read for count in analysis.facts.get("skipped_programs", ())):
+        _discredit(run, skipped)
     error = None
     if not read and run.profile:
         error = explain_error(run.profile, _both_ends(folder / "log.txt"))

@@ -50,6 +50,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Run a script, and profile a window of it.")
     parser.add_argument("--mode", choices=("torch", "values", "accesses"), default="torch")
     parser.add_argument("--out", required=True, metavar="DIR")
+    parser.add_argument("--root", default=".", metavar="DIR", help="for accesses, where the names of files start")
     parser.add_argument("--steps", type=int, default=5, help="optimizer steps to record (default 5)")
     about = "a window's length without steps (default 1); for accesses, the time for unsampled programs (default 60)"
     parser.add_argument("--seconds", type=float, help=about)
@@ -70,9 +71,11 @@ def main() -> None:
 
     sys.path.pop()
     out = os.path.abspath(options.out)
-    capture = (
-        Interpreted(out, seconds) if options.mode == "accesses" else Window(options.mode, out, options.steps, seconds)
-    )
+    capture: Interpreted | Window
+    if options.mode == "accesses":
+        capture = Interpreted(out, seconds, options.root)
+    else:
+        capture = Window(options.mode, out, options.steps, seconds)
     capture.arm()
     try:
         run_as_main(command[0], command[1:])

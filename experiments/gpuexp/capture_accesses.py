@@ -1,7 +1,6 @@
 """Runs a script's Triton kernels in Triton's interpreter, and watches their loads, stores and atomics.
 
-Each pointer carries the argument that it was derived from. So an access is checked against its own tensor, wherever
-the address falls, and one that is out of bounds is left out before it can harm the process.
+An access that is out of bounds is left out before it can harm the process.
 """
 
 from __future__ import annotations
@@ -10,78 +9,48 @@ import json
 import os
 import sys
 from collections import defaultdict
-from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping
+from dataclasses import asdict
 from importlib import import_module
 from types import FrameType
 from typing import Any
 
 import numpy as np
 
+from .capture_bfloat16 import add_bfloat16
 from .capture_launches import Allowance, Kernel, Site
+from .capture_pointers import UNNAMED, Buffer, Pointers, buffer_of, name_buffers
 from .capture_source import excerpt, is_library, read_source
+from .capture_window import wrap
 from .values_accesses import Array, History, as_bits
 
 FORMAT = 1
-# The builder's methods that make a pointer from another, and where that other is among their arguments.
-_DERIVING = {"addptr": 0, "splat": -1, "broadcast": 0, "expand_dims": 0, "reshape": 0, "trans": 0, "bitcast": 0}
-
-
-@dataclass(eq=False)
-class _Buffer:
-    start: int  # Of its storage.
-    end: int
-    first: int  # Where the argument points.
-    name: str = "(a pointer)"
-
-
-def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-    """Make `wrapper` stand for a function. It gets that function as its first argument."""
-    original = getattr(owner, name)
-    setattr(owner, name, lambda *arguments, **named: wrapper(original, *arguments, **named))
-
-
-def _from_base(original: Any, descriptor: Any, *arguments: Any) -> Any:
-    pointers, mask = original(descriptor, *arguments)
-    pointers.buffer = getattr(descriptor.base, "buffer", None)
-    return pointers, mask
+_OWN_FILES = (__file__, wrap.__code__.co_filename)
 
 
 class AccessRecorder:
-    def __init__(self, seconds: float) -> None:
-        self._allowance, self._root = Allowance(seconds), os.getcwd()
+    def __init__(self, seconds: float, root: str) -> None:
+        self._allowance, self._root = Allowance(seconds), root
         self._kernels: dict[object, Kernel] = {}
-        self._unchecked = 0
         # Of the launch and the program that are running.
         self._kernel = Kernel("", "")
         self._executor: Any = None
         self._code: Any = None
-        self._buffers: list[_Buffer] = []
         self._histories: dict[int, History] = defaultdict(History)
         self._recording = self._inputs_whole = self._addresses_sound = False
 
-    def attach(self) -> None:
+    def attach(self, storages: Mapping[int, Any]) -> None:
         self._interpreter: Any = import_module("triton.runtime.interpreter")
         builder = self._interpreter.interpreter_builder
         self._triton = import_module("triton").__path__[0] + os.sep
-        _wrap(self._interpreter.GridExecutor, "__call__", self._on_launch)
-        _wrap(self._interpreter, "_implicit_cvt", self._on_argument)
-        _wrap(builder, "set_grid_dim", self._on_grid)
-        _wrap(builder, "create_masked_load", self._on_load)
-        _wrap(builder, "create_masked_store", self._on_store)
-        _wrap(builder, "create_atomic_rmw", self._on_atomic)
-        _wrap(builder, "create_atomic_cas", self._on_swap)
-        for name, position in _DERIVING.items():
-
-            def derive(original: Any, *arguments: Any, position: int = position) -> Any:
-                result = original(*arguments)
-                # In older Triton, a splat's value came first.
-                result.buffer = getattr(arguments[position], "buffer", None) or getattr(arguments[0], "buffer", None)
-                return result
-
-            _wrap(builder, f"create_{name}", derive)
-        for name in {"TensorDescHandle", "BlockPointerHandle"} & vars(self._interpreter).keys():  # By its release.
-            _wrap(getattr(self._interpreter, name), "materialize_pointers", _from_base)
+        self._pointers = Pointers(self._interpreter, storages)
+        add_bfloat16(self._interpreter)
+        wrap(self._interpreter.GridExecutor, "__call__", self._on_launch)
+        wrap(builder, "set_grid_dim", self._on_grid)
+        wrap(builder, "create_masked_load", self._on_load)
+        wrap(builder, "create_masked_store", self._on_store)
+        wrap(builder, "create_atomic_rmw", self._on_atomic)
+        wrap(builder, "create_atomic_cas", self._on_swap)
 
     # Launches
 
@@ -94,19 +63,10 @@ class AccessRecorder:
                 frame = frame.f_back
             caller = f"{self._named(frame.f_code.co_filename)}:{frame.f_lineno}" if frame else ""
             self._kernels[key] = Kernel(code.co_name, caller)
-        self._kernel, self._executor, self._buffers = self._kernels[key], executor, []
+        self._kernel, self._executor = self._kernels[key], executor
+        self._pointers.begin_launch()
         self._inputs_whole = self._allowance.spent_in is None
         return original(executor, *arguments, **named)
-
-    def _on_argument(self, original: Any, argument: Any) -> Any:
-        converted = original(argument)
-        if hasattr(argument, "data_ptr"):
-            tensor = argument if hasattr(argument, "untyped_storage") else argument.base  # triton.reinterpret
-            storage = tensor.untyped_storage()
-            buffer = _Buffer(storage.data_ptr(), storage.data_ptr() + storage.nbytes(), tensor.data_ptr())
-            converted.handle.buffer = buffer
-            self._buffers.append(buffer)
-        return converted
 
     def _on_grid(self, original: Any, *grid: int) -> None:
         """The executor calls this last, and then calls its function once for each program."""
@@ -121,8 +81,7 @@ class AccessRecorder:
             if position == 0:
                 sample = kernel.launch(grid, {name: arguments[name] for name in constants})
                 for name, argument in arguments.items():
-                    if buffer := getattr(getattr(argument, "handle", None), "buffer", None):
-                        buffer.name = name
+                    name_buffers(name, argument)
             self._recording, self._addresses_sound = position in sample, True
             try:
                 if self._recording:
@@ -149,13 +108,16 @@ class AccessRecorder:
         return place, f"{type(error).__name__}: {error}"[:300]
 
     def _named(self, file: str) -> str:
-        return os.path.normpath(file).removeprefix(self._root + os.sep)
+        """As the analysis names it: from the project's folder, and never with the rest of this machine's path."""
+        file = os.path.realpath(file)
+        return os.path.relpath(file, self._root) if file.startswith(self._root + os.sep) else os.path.basename(file)
 
     # Accesses
 
     def _on_load(self, original: Any, pointers: Any, mask: Any, *rest: Any, **named: Any) -> Any:
         site, mask, buffer = self._checked("load", pointers, mask)
         result = original(pointers, mask, *rest, **named)
+        result.loaded_from = buffer
         if named.get("is_volatile", rest[-1] if rest else False) is True:  # It waits for another program.
             self._settle()
         elif site:
@@ -178,63 +140,66 @@ class AccessRecorder:
 
     def _on_atomic(self, original: Any, operation: Any, pointers: Any, value: Any, mask: Any, *rest: Any) -> Any:
         self._settle()  # Other programs may see this one's stores from here, and change what it has loaded.
-        return original(operation, pointers, value, self._checked("atomic", pointers, mask)[1], *rest)
+        is_sum = operation.name in ("ADD", "FADD")  # A float's minimum or maximum is two operations, on half each.
+        site, mask, _ = self._checked("atomic", pointers, mask, counted=is_sum)
+        if site:
+            site.counts.count_addresses(pointers.data[mask.data], pointers.data.size, site.element_bytes)
+        return original(operation, pointers, value, mask, *rest)
 
     def _on_swap(self, original: Any, pointers: Any, *rest: Any) -> Any:
         self._settle()
-        inside = self._checked("atomic", pointers, self._as_mask(np.ones(pointers.data.shape)))[1].data
+        inside = self._checked("atomic", pointers, self._as_mask(np.ones(pointers.data.shape)), counted=False)[1].data
         if not inside.all():  # It takes no mask, so those lanes are sent to spare memory.
             spare = np.zeros(1, np.uint64)
             pointers = type(pointers)(np.where(inside, pointers.data, np.uint64(spare.ctypes.data)), pointers.dtype)
         return original(pointers, *rest)
 
-    def _checked(self, access: str, pointers: Any, mask: Any) -> tuple[Site | None, Any, _Buffer | None]:
+    def _checked(
+        self, access: str, pointers: Any, mask: Any, counted: bool = True
+    ) -> tuple[Site | None, Any, Buffer | None]:
         """Return the site if the access is recorded, the mask less any lane that is out of bounds, and the tensor."""
         addresses, element_bytes = pointers.data, max(pointers.get_element_ty().primitive_bitwidth // 8, 1)
         if isinstance(mask, np.ndarray) or mask.data.shape != addresses.shape or mask.data.dtype != bool:
             mask = self._as_mask(np.broadcast_to(np.asarray(mask.data), addresses.shape))  # A block pointer's is bare.
-        buffer = getattr(pointers, "buffer", None) or self._holding(addresses[mask.data])
-        if buffer is None:
-            self._unchecked += bool(mask.data.any())
-        elif int(addresses.min()) < buffer.start or int(addresses.max()) + element_bytes > buffer.end:
-            outside = mask.data & ((addresses < buffer.start) | (addresses + element_bytes > buffer.end))
+        buffer = buffer_of(pointers) or self._pointers.holding(addresses[mask.data])
+        if not buffer or int(addresses.min()) < buffer.start or int(addresses.max()) + element_bytes > buffer.end:
+            outside = mask.data & ~(buffer.holds if buffer else self._pointers.in_any)(addresses, element_bytes)
             if outside.any():
                 if self._addresses_sound:
                     self._count_outside(self._site(access, pointers, buffer), addresses[outside], buffer)
                 return None, self._as_mask(mask.data & ~outside), buffer
-        is_recorded = self._recording and self._addresses_sound and access != "atomic"
+        is_recorded = counted and self._recording and self._addresses_sound
         return self._site(access, pointers, buffer) if is_recorded else None, mask, buffer
 
     def _as_mask(self, lanes: Array) -> Any:
         return self._interpreter.TensorHandle(lanes.astype(bool), self._interpreter.tl.int1)
 
-    def _holding(self, active: Array) -> _Buffer | None:
-        """For a pointer of unknown descent, such as one from a table: the tensor in which all its lanes fall."""
-        low, high = (int(active.min()), int(active.max())) if active.size else (0, 0)
-        return next((buffer for buffer in self._buffers if buffer.start <= low and high < buffer.end), None)
-
-    def _count_outside(self, site: Site, addresses: Array, buffer: _Buffer) -> None:
+    def _count_outside(self, site: Site, addresses: Array, buffer: Buffer | None) -> None:
         site.counts.outside += addresses.size
         if not site.counts.first_outside:
-            index = (int(addresses[:1].view(np.int64)[0]) - buffer.first) // site.element_bytes
+            address = int(addresses[:1].view(np.int64)[0])
+            where = f"{buffer.name}[{(address - buffer.first) // site.element_bytes}]" if buffer else f"{address:#x}"
             program = ", ".join(map(str, self._interpreter.interpreter_builder.grid_idx))
-            site.counts.first_outside = f"{buffer.name}[{index}], program ({program})"
+            site.counts.first_outside = f"{where}, program ({program})"
 
-    def _site(self, access: str, pointers: Any, buffer: _Buffer | None) -> Site:
+    def _site(self, access: str, pointers: Any, buffer: Buffer | None) -> Site:
         frames = []
         frame: FrameType | None = sys._getframe()
         while frame:
-            if (file := frame.f_code.co_filename) != __file__ and not file.startswith(self._triton):
+            if (file := frame.f_code.co_filename) not in _OWN_FILES and not file.startswith(self._triton):
                 frames.append((file, frame.f_lineno, frame.f_lasti))
             frame = None if frame.f_code is self._code else frame.f_back
-        element, name = pointers.get_element_ty(), buffer.name if buffer else _Buffer.name
+        element, name = pointers.get_element_ty(), buffer.name if buffer else UNNAMED
+        own = buffer and buffer.element
+        if access == "atomic" and own and own.primitive_bitwidth == element.primitive_bitwidth:
+            element = own  # Triton turns some operations on floats into two on integers.
         key = *frames, access, name, element.name
         if key not in self._kernel.sites:
-            calls = [(file, line) for file, line, _ in reversed(frames)]
+            calls = [(os.path.realpath(file), line) for file, line, _ in reversed(frames)]
             self._kernel.sites[key] = Site(calls, access, name, element.name, max(element.primitive_bitwidth // 8, 1))
         return self._kernel.sites[key]
 
-    def _count(self, site: Site, buffer: _Buffer | None, pointers: Any, mask: Any, values: Array) -> None:
+    def _count(self, site: Site, buffer: Buffer | None, pointers: Any, mask: Any, values: Array) -> None:
         addresses, values = pointers.data, np.broadcast_to(values, pointers.data.shape)
         if mask.data.all():
             active, values = addresses.ravel(), values.ravel()
@@ -263,7 +228,6 @@ class AccessRecorder:
             "kernel_accesses": FORMAT,
             "root": self._root,
             "spent_in": self._allowance.spent_in,
-            "unchecked": self._unchecked,
             "remarks": remarks,
             "kernels": kernels,
             "files": {file: excerpt(file, read_source(file), numbers[file]) for file in numbers},

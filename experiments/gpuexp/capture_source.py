@@ -9,7 +9,9 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 MAX_SOURCE_BYTES = 8 * 2**20
-_LIBRARY = re.compile(r"-packages/|/lib/python3|/(cuda[^/]*|targets/[^/]+|usr)/(.*/)?include/|/gpuexp/|^<")
+# A project may have folders such as cuda/include too, so only the places where toolkits are installed count.
+_TOOLKIT = r"(local|opt)/cuda[^/]*|targets/[^/]+|bin/\.\./*|cuda[-/][\d.]+"
+_LIBRARY = re.compile(rf"/(site|dist)-packages/|/lib/python3|/gpuexp/|^<|^/usr/(include|lib)/|/({_TOOLKIT})/include/")
 _NOT_CODE = re.compile(r'//.*|/\*(?s:.*?)(?:\*/|\Z)|"(?:\\.|[^"\\\n])*"')
 _HEAD = re.compile(r"__(?:global|device)__[^;{}]{0,2000}\{")
 _NAME = re.compile(r"\b(?!__\w+__\b)(\w+)\s*\(")

@@ -57,6 +57,12 @@ def output_path(folder: str, name: str) -> str:
     return os.path.join(folder, f"{name}-rank{rank}.json" if rank.isdigit() else f"{name}.json")
 
 
+def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    """Make `wrapper` stand for a function. It gets that function as its first argument."""
+    original = getattr(owner, name)
+    setattr(owner, name, lambda *arguments, **named: wrapper(original, *arguments, **named))
+
+
 def after_import(module: str, callback: Callable[[], None]) -> None:
     if module in sys.modules:
         callback()

@@ -71,9 +71,20 @@ def as_bits(values: Array) -> Array:
     return values.view(f"u{values.itemsize}")
 
 
+def from_bfloat16(bits: Array) -> Array:
+    return (np.asarray(bits, np.uint32) << np.uint32(16)).view(np.float32)
+
+
+def to_bfloat16(values: Array) -> Array:
+    """Return the bits of the nearest value, or at a tie, of the even one."""
+    values = np.asarray(values, np.float32)
+    bits = values.view(np.uint32).astype(np.int64)
+    return np.where(np.isnan(values), 0x7FFF, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16)
+
+
 def _shown(one: Array, dtype: str) -> str:
-    if dtype == "bf16":  # numpy lacks it, so the interpreter holds its bits.
-        one = (one.astype(np.uint32) << 16).view(np.float32)
+    if dtype == "bf16":
+        one = from_bfloat16(one)
     return f"{int(one[0]):#x}" if dtype.startswith("fp8") and one[0] else str(one[0])
 
 
@@ -88,11 +99,11 @@ class History:
     """One program's accesses to one tensor, from which each address's sequence of loads and stores is read."""
 
     def __init__(self) -> None:
-        self._accesses: list[tuple[Counts, bool, Array]] = []
+        self._accesses: list[tuple[Counts, bool, Array, int]] = []
         self._size = 0
 
     def add(self, counts: Counts, is_store: bool, addresses: Array) -> None:
-        self._accesses.append((counts, is_store, addresses))
+        self._accesses.append((counts, is_store, addresses, counts.accesses))
         self._size += addresses.size
         if self._size > MAX_REMEMBERED:
             self.settle()
@@ -111,8 +122,11 @@ class History:
         owners = np.repeat(np.arange(len(accesses)), [access[2].size for access in accesses])
         earlier, later = owners[order[again]], owners[order[again + 1]]
         stores = np.array([access[1] for access in accesses])
-        repeated = np.bincount(later[~stores[earlier] & ~stores[later]], minlength=len(accesses))
+        sites, passes = np.array([(id(access[0]), access[3]) for access in accesses]).T
+        # A line that comes back to a tile after others, as in a persistent matmul, could not have kept them all.
+        avoidable = (sites[earlier] != sites[later]) | (passes[later] - passes[earlier] == 1)
+        repeated = np.bincount(later[avoidable & ~stores[earlier] & ~stores[later]], minlength=len(accesses))
         overwritten = np.bincount(earlier[stores[earlier] & stores[later]], minlength=len(accesses))
-        for (counts, _, _), loads, writes in zip(accesses, repeated.tolist(), overwritten.tolist()):
+        for (counts, *_), loads, writes in zip(accesses, repeated.tolist(), overwritten.tolist()):
             counts.repeated += loads
             counts.overwritten += writes

@@ -92,8 +92,98 @@ def test_pointer_tables_descriptors_and_a_benchmarks_loop_raise_nothing(record):
     """)
 
     assert found(analysis) == []
-    assert remarks(analysis) == ["unchecked", "only_the_sample"]
+    assert remarks(analysis) == ["only_the_sample"]
     assert (analysis.facts["programs"], analysis.facts["recorded_programs"]) == ([1, 1, 1, 100], [1, 1, 1, 15])
+
+
+def test_pointers_from_tables_choices_and_tuples_are_checked_and_named(record):
+    analysis = record("""
+        @triton.jit
+        def through_table(table):
+            x = tl.load(table).to(tl.pointer_type(tl.float32))
+            tl.store(x + tl.arange(0, 256), 1.0)
+            tl.store(x + 2**40, 1.0)
+
+        @triton.jit
+        def joined(pair, out):
+            at = tl.arange(0, 512)
+            stray = (at // 500).to(tl.int64) * 2**40
+            tl.store(out + at, tl.load(tl.where(at < 256, pair[0] + at, pair[1] + at - 256 + stray)))
+            tl.load(pair[1] + 256)
+
+        @triton.jit
+        def largest(x, out):
+            tl.atomic_max(out + tl.arange(0, 8), tl.load(x + tl.arange(0, 8)))
+
+        x = torch.zeros(250)
+        through_table[(1,)](torch.tensor([x.data_ptr()]))
+        joined[(1,)]((torch.randn(256), torch.randn(256)), torch.empty(512))
+        largest[(1,)](torch.tensor([1.0, -1.0] * 4), torch.zeros(6))
+    """)
+
+    assert sorted((each["pattern"], each["tensor"], each["hits"]) for each in analysis.facts["patterns"]) == [
+        ("out_of_bounds", f"{name} (fp32)", lanes)
+        for name, lanes in (("(a pointer)", 12), ("out", 2), ("pair[1]", 1), ("table[*]", 1), ("table[*]", 6))
+    ]
+
+
+def test_a_strided_atomic_is_caught_and_a_persistent_kernels_tiles_are_not_repeated_loads(record):
+    analysis = record("""
+        @triton.jit
+        def persistent(x, out):
+            at = tl.arange(0, 256)
+            for tile in range(4):
+                total = tl.zeros([256], tl.float32)
+                for k in range(3):
+                    total += tl.load(x + k * 256 + at)
+                tl.atomic_add(out + at * 8 + tile, total)
+
+        persistent[(1,)](torch.randn(768), torch.zeros(2048))
+    """)
+
+    assert found(analysis) == [("uncoalesced_access", "atomic", 4 * (256 - 32))]
+
+
+def test_bfloat16_gives_the_results_that_torch_gives(record):
+    record("""
+        @triton.jit
+        def calculate(x, out):
+            at = tl.arange(0, 16)[:, None] * 16 + tl.arange(0, 16)[None, :]
+            v = tl.load(x + at)
+            tl.store(out + at, tl.where(v > -0.5, v * v + v, -v))
+            tl.store(out + 256 + at, tl.dot(v, v))
+            tl.store(out + 512 + at, tl.sum(v, 1, keep_dims=True) + at.to(tl.bfloat16))
+
+        x, out = (torch.randint(-99, 99, (16, 16)) / 64).bfloat16(), torch.empty(3, 16, 16, dtype=torch.bfloat16)
+        calculate[(1,)](x, out)
+        assert torch.equal(out[0], torch.where(x > -0.5, x * x + x, -x))
+        assert torch.equal(out[1], (x.float() @ x.float()).bfloat16())
+        assert torch.equal(out[2], x.sum(1, keepdim=True) + torch.arange(256).view(16, 16).bfloat16())
+    """)
+
+
+def test_a_backward_pass_and_a_custom_operator_may_ask_for_cuda_too(record):
+    analysis = record("""
+        def copied(x):
+            assert x.is_cuda
+            with torch.cuda.device(x.device):
+                out = torch.empty(256, device=torch.cuda.current_device())
+                copy[(1,)](x, out, 0)
+            return out
+
+        class Copy(torch.autograd.Function):
+            forward = backward = staticmethod(lambda context, x: copied(x))
+
+        @torch.library.custom_op("mine::copy", mutates_args=(), device_types="cuda")
+        def operator(x: torch.Tensor) -> torch.Tensor:
+            return copied(x)
+
+        x = torch.randn(256, device="cuda", requires_grad=True)
+        Copy.apply(x).backward(operator(x.detach()))
+        assert torch.equal(x.grad, x)
+    """)
+
+    assert analysis.facts["programs"] == [3]
 
 
 def test_once_programs_are_left_out_their_missing_results_are_not_judged(record):

@@ -128,6 +128,26 @@ def test_exact_division_is_slow_math_with_its_subroutine_and_a_fast_function_is_
     assert advice(analysis) == [("slow_math", k.line("exact")), ("math_pipe", k.line("fast"))]
 
 
+def test_a_fast_function_on_a_long_line_is_not_slow_math_and_an_exact_root_is(kernel, tmp_path):
+    k = kernel("already_fast")
+    plant(k.on("fast", "FFMA"), math=400)
+    plant(k.on("exact", "MUFU"), math=600)
+
+    assert advice(k.analyze(tmp_path)) == [("slow_math", k.line("exact")), ("math_pipe", k.line("fast"))]
+
+
+def test_a_coalesced_copy_that_conflicts_in_shared_memory_is_called_a_bank_conflict(kernel, tmp_path):
+    k = kernel("copied_ahead")
+    plant(k.on("waits", "DEPBAR"), long_sb=1000)
+    counts = {"L2 Theoretical Sectors Global": 1600, "L1 Wavefronts Shared": 3200}
+    k.on("copy", "LDGSTS")[0].counts |= counts | {"L1 Wavefronts Shared Excessive": 2800}
+
+    tip = k.analyze(tmp_path).advice[0]
+
+    assert tip.rule == "bank_conflicts"
+    assert "8.0 times" in tip.evidence
+
+
 def test_a_stall_is_shown_under_its_python_line_loops_and_inlined_calls(kernel, tmp_path):
     k = kernel("nested")
     plant(k.on("product", "FMUL"), long_sb=1000)

@@ -21,7 +21,7 @@ COLLECTOR = """#!/bin/bash
 options=()
 while [[ $1 != bash ]]; do options+=("$1"); shift; done
 "$REAL" "${options[@]}" true 2>&1 | grep ERROR | grep -vE 'driver|application returned' && exit 9
-if [[ $REFUSAL ]]; then echo "$REFUSAL"; else cp "$RECORDED" "${options[-1]}.ncu-rep"; fi
+if [[ $REFUSAL ]]; then echo "$REFUSAL"; else "$REAL" --import "$RECORDED" --export "${options[-1]}"; fi
 "$@"
 """
 
@@ -111,9 +111,8 @@ def test_a_report_that_is_cut_off_or_has_no_ncu_says_what_to_do(report, tmp_path
 
 def with_collector(user, **variables):
     user.write("bin/ncu", COLLECTOR).chmod(0o755)
-    user.profile(
-        "local", env={"PATH": f"{user.root}/bin:{os.environ['PATH']}", "REAL": str(find_ncu()[0]), **variables}
-    )
+    variables |= {"PATH": f"{user.root}/bin:{os.environ['PATH']}", "REAL": str(find_ncu()[0])}
+    user.profile("local", env=variables, workdir=str(user.root.parent / "100%p"))  # ncu would take it for a macro.
 
 
 @pytest.mark.slow
@@ -122,6 +121,7 @@ def test_a_profile_of_stalls_puts_the_annotated_source_in_the_note(user, report)
     recorded = user.write("recorded", with_python_stack(report("transposeCoalesced"), frames))
     with_collector(user, RECORDED=str(recorded))
     user.write("train.py", "import os; print(os.environ['NVCC_APPEND_FLAGS'], os.environ['TRITON_DISABLE_LINE_INFO'])")
+    user.write("csv.py", "raise SystemExit('The export has loaded a module of the project.')")
 
     run = user.json("run", "train.py", "--profile", "stalls")
 
@@ -129,6 +129,7 @@ def test_a_profile_of_stalls_puts_the_annotated_source_in_the_note(user, report)
     assert "-lineinfo 0" in user.read(f"{run['dir']}/log.txt")
     assert re.search(r"^ 6\d\.\d% +95 +odata\[indexOut", user.read(run["note"]), re.MULTILINE)
     (file,) = user.json("analyze", f"{run['dir']}/files/profile/stalls.json")["sources"]
+    assert user.json("report", run["id"])["sources"] == [file]
     assert (file["file"], file["measure"]) == ("sharedBankConflicts.cu", "stalls")
     assert max(file["lines"], key=lambda line: line["share"])["number"] == 95
 
@@ -182,6 +183,26 @@ def test_fixed_and_ordinary_kernels_raise_nothing(user, triton, script, argument
 
     assert run["advice"] == []
     assert "不是计时" in user.read(run["note"])
+
+
+@pytest.mark.slow
+def test_a_run_that_skipped_programs_is_invalid_and_names_its_files_from_the_projects_top(user, triton):
+    user.write("pyproject.toml", "[project]\nname = 'mine'\nversion = '1'\n")
+    user.write("src/mine/planted.py", (KERNELS / "planted.py").read_bytes())
+    script = """import itertools, sys, time
+sys.path.insert(0, "../src")
+import torch, triton
+time.monotonic = itertools.count(step=61).__next__  # Each program seems to use up the interpreter's time.
+import mine.planted
+"""
+    user.write("bench/run.py", script)
+
+    run = user.json("run", "bench/run.py", "--profile", "accesses", "--cwd", "bench", status=1)
+
+    assert (run["state"], run["advice"][0]["rule"]) == ("invalid", "programs_skipped")
+    place = next(tip["place"] for tip in run["advice"] if tip["rule"] == "uncoalesced_access")
+    assert place == "src/mine/planted.py:99 → row_sums → src/mine/planted.py:16"
+    assert {file["file"] for file in user.json("report", run["id"])["sources"]} == {"src/mine/planted.py"}
 
 
 def test_a_script_with_no_triton_kernel_is_told_which_mode_fits(user):

@@ -65,7 +65,6 @@ class _Report(msgspec.Struct):
     kernel_accesses: int
     root: str
     spent_in: str | None
-    unchecked: _Count
     remarks: list[Literal["autotuned", "on_cpu"]]
     kernels: list[_Kernel]
     files: dict[str, list[SavedLine]]
@@ -122,6 +121,7 @@ def read(text: str) -> Analysis:
         "kernel_names": [kernel.name for kernel in kernels],
         "programs": [kernel.programs for kernel in kernels],
         "recorded_programs": [kernel.recorded for kernel in kernels],
+        "skipped_programs": [kernel.skipped for kernel in kernels],
         "complete": report.spent_in is None and not any(kernel.error for kernel in kernels),
         "patterns": [msgspec.to_builtins(_pattern(site, waste, sources)) for _, site, waste in found],
         "accesses": [_facts(kernel, site, sources) for kernel in kernels for site in kernel.sites],
@@ -206,7 +206,5 @@ def _remarks(report: _Report) -> Iterator[Message]:
         yield message("accesses.incomplete", kernel=report.spent_in)
     if any(site.counts.outside for kernel in report.kernels for site in kernel.sites):
         yield message("accesses.left_out")
-    if report.unchecked:
-        yield message("accesses.unchecked", count=report.unchecked)
     yield from (message(f"accesses.{name}") for name in report.remarks)
     yield message("accesses.only_the_sample")

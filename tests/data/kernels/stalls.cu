@@ -70,6 +70,12 @@ __global__ void divided(const float* in, float* out, float by) {
     out[threadIdx.x] = value;
 }
 
+__global__ void already_fast(const float* in, float* out) {
+    float a = in[threadIdx.x], b = in[threadIdx.x + 32];
+    out[threadIdx.x] = __expf((((((a * b + a) * a + b) * a + b) * a + b) * a + b) * a + b);  // fast
+    out[threadIdx.x + 32] = sqrtf(b);  // exact
+}
+
 __global__ void spilled(const float* in, float* out, int n) {
     float values[512];
 #pragma unroll 1

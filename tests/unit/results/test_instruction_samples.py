@@ -18,7 +18,7 @@ from agent.results.analysis.nsight.sass import Control, Instruction, parse
 from agent.results.analysis.nsight.stalls import Launch
 from agent.results.analysis.source import Place, SavedLine, Sources
 from gpuexp.capture_report import MAGIC, find_code, read_report
-from gpuexp.capture_source import excerpt
+from gpuexp.capture_source import excerpt, is_library
 from gpuexp.capture_stalls import rank
 
 
@@ -120,6 +120,21 @@ def test_only_the_kernels_own_function_is_kept_of_its_file(path, text):
     assert [(line["number"], line["function"]) for line in excerpt(path, text, {4})] == [
         (n, "scale") for n in (3, 4, 5)
     ]
+
+
+@pytest.mark.parametrize(
+    ("path", "expected"),
+    [
+        ("/usr/local/cuda/bin/../targets/x86_64-linux/include/sm_32_intrinsics.hpp", True),
+        ("/apps/cuda/12.4/include/cuda_fp16.hpp", True),
+        ("/opt/env/lib64/python3.11/site-packages/triton/language/standard.py", True),
+        ("/home/me/cuda-kernels/include/tile.cuh", False),
+        ("/usr/src/app/csrc/cuda/include/tile.cuh", False),
+        ("/home/me/ml-packages/kernels.py", False),
+    ],
+)
+def test_a_projects_own_files_are_not_taken_for_a_librarys(path, expected):
+    assert is_library(path) is expected
 
 
 def test_a_long_kernel_is_shown_around_its_largest_shares():

@@ -21,12 +21,14 @@ _REMOVING = {"uncoalesced_access", "bank_conflicts", "register_spills", "double_
 _BY_REASON = {reason: rule for rule, reasons in REASONS.items() for reason in reasons}
 _MEMORY_REASONS = {"long_sb", "short_sb", "lg", "mio", "drain"}
 _ARITHMETIC = (Unit.FIXED, Unit.SPECIAL, Unit.QUEUED, Unit.CONTROL)
-# A fast function is one special instruction and one or two others. An exact one adds at least this many.
-EXACT_MATH_INSTRUCTIONS = 6
-# These are polynomials, with no special instruction to know them by.
+# The first steps of an exact division of floats and of integers, and of expf.
+_EXACT_STEP = re.compile(r"\b(FCHK|FFMA\.RM|I2F(\.\w+)*\.RP)\b")
+# These are polynomials, with no instruction to know them by. Fast math makes each a few instructions around _FAST_STEP.
 _EXACT_CALL = re.compile(
-    r"(?<![\w.])(?:libdevice\.|tl\.(?:math\.)?|std::)?(?:a?sin|a?cos|a?tan|sincos|log|erf|pow)f?\("
+    r"(?<![\w.])(?:libdevice\.|tl\.(?:math\.)?|std::)?(?:a?sin|a?cos|a?tanh?|sincos|log|erf|pow)f?\("
 )
+_FAST_STEP = re.compile(r"\bMUFU\.(SIN|COS|LG2|TANH)\b")
+POLYNOMIAL_INSTRUCTIONS = 6
 
 
 @dataclass
@@ -90,17 +92,22 @@ def find_causes(listing: list[Instruction], sources: Sources, start: tuple[str, 
 
 def _exact_math(listing: list[Instruction], sources: Sources) -> set[tuple[Place, ...]]:
     """Return the lines that expand to a long sequence for a division, a root or a transcendental function."""
-    units: dict[tuple[Place, ...], Counter[Unit]] = defaultdict(Counter)
+    lines: dict[tuple[Place, ...], list[Instruction]] = defaultdict(list)
     for instruction in listing:
         if instruction.calls and instruction.executed:
-            units[instruction.calls][instruction.operation.unit] += 1
-    return {
-        calls
-        for calls, count in units.items()
-        if (count[Unit.SPECIAL] or _EXACT_CALL.search(sources.line(calls[-1]).text))
-        and count[Unit.FIXED] >= EXACT_MATH_INSTRUCTIONS * max(count[Unit.SPECIAL], 1)
-        and not count[Unit.DOUBLE]
-    }
+            lines[instruction.calls].append(instruction)
+    return {calls for calls, code in lines.items() if _is_exact(code, sources.line(calls[-1]).text)}
+
+
+def _is_exact(code: list[Instruction], source: str) -> bool:
+    units, text = Counter(it.operation.unit for it in code), "\n".join(it.text for it in code)
+    if units[Unit.DOUBLE]:
+        return False
+    # An exact root or reciprocal branches around a routine for its rare cases.
+    if _EXACT_STEP.search(text) or ("BRA" in text and re.search(r"\bMUFU\.(RSQ|RCP)\b", text)):
+        return True
+    is_long = units[Unit.FIXED] >= POLYNOMIAL_INSTRUCTIONS
+    return is_long and bool(_EXACT_CALL.search(source)) and not _FAST_STEP.search(text)
 
 
 def _rules(found: Blame, cause: Instruction, in_loop: bool, is_exact: bool) -> Iterator[tuple[str, float]]:
@@ -117,7 +124,7 @@ def _rules(found: Blame, cause: Instruction, in_loop: bool, is_exact: bool) -> I
     elif rule := _BY_REASON.get(reason):
         waste = cause.excess / cause.transfers if cause.transfers and reason in _MEMORY_REASONS else 0
         if waste:
-            yield "bank_conflicts" if unit is Unit.SHARED else "uncoalesced_access", waste
+            yield "bank_conflicts" if cause.in_shared else "uncoalesced_access", waste
         if rule == "shared_memory" and unit is not Unit.SHARED:
             rule = "memory_queue" if unit is Unit.GLOBAL else "math_pipe" if reason == "mio" else "dependencies"
         yield "unroll_loop" if in_loop and rule in ("memory_latency", "dependencies") else rule, 1 - waste

@@ -90,10 +90,12 @@ class _Columns:
             return None
         text = " ".join(row[self._at["Source"]][:400].rstrip(" ;").split())
         stalls = {reason: samples for reason, at in self._stalls if row[at] != "0" and (samples := _count(row[at]))}
-        transfers = sum(map(count, _TRANSFERS))
-        excess = min(sum(count(f"{name} Excessive") for name in _TRANSFERS), transfers)
+        # An asynchronous copy, or a generic access, uses both memories. The more wasteful one is kept.
+        counts = [(min(count(f"{name} Excessive"), count(name)), count(name)) for name in _TRANSFERS]
+        (excess, transfers), in_shared = max(counts), counts[1] > counts[0]
         executed, enabled = count("Instructions Executed", 1), count("Predicated-On Thread Instructions Executed", 1)
-        return Instruction(int(address, 16), text, parse(text), stalls, executed, bool(enabled), transfers, excess)
+        counted = executed, bool(enabled), transfers, excess, in_shared
+        return Instruction(int(address, 16), text, parse(text), stalls, *counted)
 
 
 def _pages(text: str) -> list[_Page]:

@@ -92,6 +92,7 @@ class Instruction:
     enabled: bool = True  # Whether its guard was ever true.
     transfers: int = 0  # Sectors of global memory, or wavefronts of shared memory.
     excess: int = 0  # Those that the best pattern of addresses would not need.
+    in_shared: bool = False  # Those two count wavefronts.
     control: Control | None = None
     calls: tuple[Place, ...] = ()  # The inlined calls that lead to it, and last its own line.
 
