@@ -28,9 +28,17 @@ FORMAT = 1
 _OWN_FILES = (__file__, wrap.__code__.co_filename)
 
 
+def _check_loads(interpreter: Any) -> None:
+    """Under numpy 2, Triton 3.1 loads the same value into every lane, with no error."""
+    values = np.arange(2, dtype=np.uint8)
+    addresses = values.astype(np.uint64) + np.uint64(values.ctypes.data)
+    if not np.array_equal(interpreter._interpreter.load(addresses, np.ones(2, bool), values, values.dtype), values):
+        raise NotImplementedError(f"it loads wrong values with numpy {np.__version__}. Upgrade Triton, or use numpy 1.")
+
+
 class AccessRecorder:
-    def __init__(self, seconds: float, root: str) -> None:
-        self._allowance, self._root = Allowance(seconds), root
+    def __init__(self, seconds: float, root: str, storages: Mapping[int, Any]) -> None:
+        self._allowance, self._root, self._storages = Allowance(seconds), root, storages
         self._kernels: dict[object, Kernel] = {}
         # Of the launch and the program that are running.
         self._kernel = Kernel("", "")
@@ -39,11 +47,12 @@ class AccessRecorder:
         self._histories: dict[int, History] = defaultdict(History)
         self._recording = self._inputs_whole = self._addresses_sound = False
 
-    def attach(self, storages: Mapping[int, Any]) -> None:
+    def attach(self) -> None:
         self._interpreter: Any = import_module("triton.runtime.interpreter")
+        _check_loads(self._interpreter)
         builder = self._interpreter.interpreter_builder
         self._triton = import_module("triton").__path__[0] + os.sep
-        self._pointers = Pointers(self._interpreter, storages)
+        self._pointers = Pointers(self._interpreter, self._storages)
         add_bfloat16(self._interpreter)
         wrap(self._interpreter.GridExecutor, "__call__", self._on_launch)
         wrap(builder, "set_grid_dim", self._on_grid)

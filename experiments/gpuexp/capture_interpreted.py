@@ -30,7 +30,7 @@ _WITHOUT_GPU = {
 
 
 class Interpreted:
-    def __init__(self, folder: str, seconds: float, root: str) -> None:
+    def __init__(self, folder: str, seconds: float, root: str = ".") -> None:
         self._path, self._seconds, self._process = output_path(folder, "accesses"), seconds, os.getpid()
         self._root = os.path.realpath(root)
         self._storages = weakref.WeakValueDictionary[int, Any]()  # Those that a kernel may reach through a table.
@@ -48,9 +48,9 @@ class Interpreted:
 
         triton: Any = import_module("triton")
         try:
-            recorder = AccessRecorder(self._seconds, self._root)
-            recorder.attach(self._storages)
-        except AttributeError as error:
+            recorder = AccessRecorder(self._seconds, self._root, self._storages)
+            recorder.attach()
+        except (AttributeError, NotImplementedError) as error:
             sys.exit(f"[profile] The interpreter of Triton {triton.__version__} cannot be watched: {error}")
         self._recorder = recorder
 

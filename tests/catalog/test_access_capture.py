@@ -209,6 +209,19 @@ def test_once_programs_are_left_out_their_missing_results_are_not_judged(record)
     assert analysis.facts["complete"] is False
 
 
+def test_an_interpreter_that_loads_wrong_values_is_refused(monkeypatch):
+    need(importlib.util.find_spec("triton"), "Triton")
+    from triton.runtime import interpreter
+
+    from gpuexp.capture_accesses import AccessRecorder
+
+    # As Triton 3.1 does under numpy 2.
+    monkeypatch.setattr(interpreter._interpreter, "load", lambda addresses, mask, other, dtype: other[[-1, -1]])
+
+    with pytest.raises(NotImplementedError, match="Upgrade Triton"):
+        AccessRecorder(60, ".", {}).attach()
+
+
 def test_what_the_interpreter_cannot_run_is_named_with_its_line(record):
     analysis = record(
         """
