@@ -1,12 +1,14 @@
-"""`runs --csv`: one row for each finding, which a spreadsheet opens without running or converting any text."""
+"""`runs --csv`: rows that a spreadsheet opens without running or converting any text."""
 
 import csv
 import io
 import re
 import shlex
 import unicodedata
-from collections.abc import Iterator, Sequence
-from datetime import UTC
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from datetime import UTC, datetime
+from functools import cache
+from itertools import chain
 
 from agent.core.placeholders import line_without_secrets, without_secrets
 from agent.core.run import Run
@@ -44,6 +46,24 @@ def findings_csv(runs: Sequence[Run], workspace: Workspace) -> bytes:
         for row in _rows(run):
             texts = {key: as_text(masked(value, secrets)) for key, value in row.items() if isinstance(value, str)}
             writer.writerow(row | texts | {"started_utc": started})
+    return text.getvalue().encode("utf-8-sig", errors="replace")
+
+
+def records_csv(columns: Sequence[str], records: Iterable[Mapping[str, object]], workspace: Workspace) -> bytes:
+    """Return any records in the same form. The columns' names come from scripts, so they too stay text."""
+    secrets, text = known_secrets(workspace), io.StringIO()
+
+    @cache
+    def safe(value: str) -> str:
+        return as_text(masked(value, secrets))
+
+    def cell(value: object) -> object:
+        if isinstance(value, datetime):
+            return f"{value.astimezone(UTC):%Y-%m-%d %H:%M:%S}"
+        return safe(value) if isinstance(value, str) else value
+
+    rows = ([record.get(column) for column in columns] for record in records)
+    csv.writer(text).writerows(map(cell, row) for row in chain([columns], rows))
     return text.getvalue().encode("utf-8-sig", errors="replace")
 
 
