@@ -5,7 +5,7 @@ import copy
 import functools
 import inspect
 import os
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar
@@ -35,6 +35,9 @@ if TYPE_CHECKING:  # A single run needs none of the studies, so each method impo
     from agent.workflows.studies.batch import Batch
     from agent.workflows.studies.compare.record import Comparison
     from agent.workflows.studies.sweep.results import Sweep
+    from agent.workflows.views.following import Follower
+    from agent.workflows.views.rows import Rows
+    from agent.workflows.views.table import Table
 
 T = TypeVar("T")
 Parameters = Mapping[str, Any] | None
@@ -322,6 +325,120 @@ class Service:
     async def analyze(self, path: str | os.PathLike[str]) -> Json:
         """Return the `kind`, `facts` and `advice` of a profiler's or a GPU tool's saved output."""
         return (await asyncio.to_thread(analysis.analyze, Path(path), analysis.Limits.of(self.workspace))).as_json()
+
+    # Views of many runs. None of these waits for a host.
+
+    @functools.cached_property
+    def _rows(self) -> "Rows":
+        from agent.workflows.views.rows import Rows
+
+        return Rows(self.workspace)
+
+    @functools.cached_property
+    def follower(self) -> "Follower":
+        """While its `follow` is awaited, it finishes every run that ends, and keeps the views up to date."""
+        from agent.workflows.views.following import Follower
+
+        return Follower(self._context, self._rows, self._followed)
+
+    async def table(self, *, progress: Progress | None = None, **query: Any) -> "Table":
+        """Return the runs with their settings and figures. `query` has where, sort, search, columns and limit."""
+        from agent.workflows.views.table import Query, table
+
+        wanted = validate(Query, query, "usage", "runs")
+        return await asyncio.to_thread(table, self._rows, wanted, self.follower.latest(), progress or Progress())
+
+    async def diff(self, a: str, b: str) -> Json:
+        """Return what differs between two runs: files, arguments, settings, packages, machine and findings."""
+        from agent.workflows.views.diff import diff
+
+        return asdict(await asyncio.to_thread(diff, self._context().store, self._rows, a, b))
+
+    async def curves(self, **request: Any) -> Json:
+        """Return several runs' series, or one run's telemetry, as lines for charts."""
+        from agent.workflows.views.curves import Request, curves
+
+        wanted = validate(Request, request, "usage", "curves")
+        return await asyncio.to_thread(curves, self._context().store, self._rows, self._followed, wanted)
+
+    def curves_csv(self, **request: Any) -> Iterator[bytes]:
+        """Yield every point of the series `match` as CSV. Each step blocks."""
+        from agent.workflows.views.curves import Request, as_csv
+
+        return as_csv(self._context().store, self._rows, self._followed, validate(Request, request, "usage", "curves"))
+
+    async def details(self, run_id: str, lang: str = "en") -> Json:
+        """Return a run as last seen, with its settings, packages and files, and its figures as text."""
+        from agent.workflows.views.details import details
+
+        return await asyncio.to_thread(details, self._context().store, self._rows, run_id, lang)
+
+    async def read_log(self, run_id: str, *, after: int | None = None, before: int | None = None) -> Json:
+        """Return a piece of the log as last downloaded, in lines. By default it is the end."""
+        from agent.workflows.views.files import read_log
+
+        return asdict(await asyncio.to_thread(read_log, self._context().store, run_id, after, before))
+
+    async def read_file(self, path: str) -> Json:
+        """Return the `text` or the `image` of a file under notebook/, without secrets."""
+        from agent.workflows.views.files import read_file
+
+        return asdict(await asyncio.to_thread(read_file, self.workspace, path))
+
+    async def studies(self) -> list[Json]:
+        """List the sweeps, comparisons and other studies, newest first."""
+        from agent.workflows.views.studies import studies
+
+        return await asyncio.to_thread(studies, self.workspace, self._rows)
+
+    async def study(self, study_id: str, lang: str = "en") -> Json:
+        """Return a study's `runs`, its `note`, and the `view` of its kind."""
+        from agent.workflows.views.studies import study
+
+        return await asyncio.to_thread(study, self._context().store, self._rows, study_id, lang)
+
+    async def notes(self) -> list[Json]:
+        """List MEMORY.md and the notes under notebook/."""
+        from agent.notes.pages import list_notes
+
+        return await asyncio.to_thread(list_notes, self.workspace)
+
+    async def note(self, wanted: str) -> Json:
+        """Return the `path` and `text` of a note, by a run's id, a study's id or its path."""
+        from agent.workflows.views.notes import find_note
+
+        return asdict(await asyncio.to_thread(find_note, self._context().store, wanted))
+
+    async def add_to_note(self, wanted: str, words: str) -> Json:
+        """Append the user's own words to a note, outside its generated block."""
+        from agent.workflows.views.notes import add_to_note
+
+        self.policy.require_person("add_to_note")
+        return asdict(await asyncio.to_thread(add_to_note, self._context().store, wanted, words))
+
+    # New runs from stored ones
+
+    async def rerun(
+        self,
+        /,
+        run_id: str,
+        host: str | None = None,
+        parameters: Parameters = None,
+        *,
+        detach: bool = False,
+        progress: Progress | None = None,
+        **options: Any,
+    ) -> Run:
+        """Run today's script with a stored run's options, under the `options` of `run` that are given."""
+        from agent.workflows.again import rerun
+
+        return await rerun(self._context(progress), run_id, host, _spec(parameters, options), detach)
+
+    async def confirm(self, /, a: str, b: str, *, progress: Progress | None = None, **terms: Any) -> "Comparison":
+        """Run two stored runs' sources in turns, for a verdict. `terms` are margin_pct, margins, better, findings."""
+        from agent.workflows.again import confirm
+
+        return await confirm(self._context(progress), a, b, terms)
 
     # Hosts
 
