@@ -35,7 +35,13 @@ test-gpu:
 gpu-wheels:
 	@$(PYTHON) tests/gpu/wheels.py '$(PY)' $(WITH)
 
-lint: install
+# Node is needed only here, for the dashboard's linter and type checker.
+node_modules/installed: package.json package-lock.json
+	npm ci --no-audit --no-fund --silent
+	@touch $@
+
+lint: install node_modules/installed
+	npm run --silent lint
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy

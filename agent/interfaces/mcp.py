@@ -23,12 +23,14 @@ from starlette.datastructures import Headers
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from agent.core.errors import LabError, UsageError
+from agent.core.errors import LabError
 from agent.core.events import Progress, Step
 from agent.core.run import Run
+from agent.interfaces.listening import listen as listen
 from agent.interfaces.tools import TOOLS, Caller, Effect, briefing
 from agent.interfaces.tools.files import read_lines
 from agent.service import Service
+from agent.workflows.views.following import TRANSIENT_KINDS
 
 # Clients commonly give up on a call after 60 s.
 DEADLINE_S = 40
@@ -37,8 +39,6 @@ MAX_CHARS = 3600  # A reply travels twice, as text and as structure, and both to
 MAX_RESOURCE_BYTES = 256 * 2**10
 LOOK_BACK_RUNS = 1000
 FIRST_RETRY_S, LONGEST_RETRY_S = 5, 300
-# Any other failure, above all a refused password, is not tried again until a client asks.
-TRANSIENT_KINDS = frozenset({"offline", "no_ssh", "link_lost", "session", "stuck", "locked"})
 Request = ServerRequestContext[Any]
 # A hint that is left out is at its most cautious: not idempotent, and reaching beyond this machine.
 _HINTS = {
@@ -181,14 +181,6 @@ async def serving(service: Service) -> AsyncIterator[Server[Any]]:
 async def serve_stdio(service: Service) -> None:
     async with serving(service) as server, stdio_server() as (reader, writer):
         await server.run(reader, writer, server.create_initialization_options())
-
-
-def listen(address: str, port: int) -> socket.socket:
-    try:
-        return socket.create_server((address, port), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
-    except OSError as error:
-        message = f"Cannot listen on {address}, port {port}: {error.strerror}."
-        raise UsageError("listen", message, "Choose another --http port or --bind address.") from error
 
 
 def _with_token(app: ASGIApp, token: str) -> ASGIApp:

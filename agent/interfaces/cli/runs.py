@@ -14,7 +14,6 @@ from agent.core.text import counted, decode, duration
 from agent.interfaces.cli.options import detach_option, given, host_option, run_id_argument, spec_options
 from agent.interfaces.cli.output import MAX_SHOWN, caution, labelled, next_step, say, say_omitted, table
 from agent.interfaces.cli.session import Session, command, print_json
-from agent.notes.export import findings_csv
 from agent.notes.render import doubt, figure, reached, spread
 from agent.results.findings import better_bests, headlines
 from agent.results.stored import load_results
@@ -152,25 +151,6 @@ def _show_plans(found: dict[str, Any]) -> None:
         price = f", at {plans[0]['price_per_hour']:g} an hour" if plans[0]["cost"] else ""
         labelled("Host", f"{plans[0]['host']} ({plans[0]['endpoint']}){price}")
     say(f"{_DRY_RUN} For one experiment's details: gpu-experiment run NAME --dry-run")
-
-
-@command
-@click.option("--limit", metavar="N", type=click.IntRange(min=1), help="Default: 20; 200 with --json; all with --csv.")
-@click.option("--csv", "as_csv", is_flag=True, help="Print one row for each finding, for a spreadsheet.")
-async def runs_command(session: Session, limit: int | None, as_csv: bool) -> None:
-    """List recent runs, newest first. This does not connect to a host, so a state may be out of date."""
-    if as_csv and session.json:
-        raise click.UsageError("Give either --csv or --json.")
-    if as_csv:
-        found = await session.service.runs(limit, progress=session.progress)
-        return click.echo(findings_csv(found, session.workspace), nl=False)
-    limit = limit or (200 if session.json else 20)
-    found = await session.service.runs(limit + 1, progress=session.progress)
-    rows = [(run.id, run.state, run.host, run.device.name, cost_of(run)) for run in found[:limit]]
-    header = ("id", "state", "host", "device", "cost")
-    session.show(found[:limit], lambda: table(header, rows) if rows else say("No runs yet."))
-    if len(found) > limit:
-        session.progress.notice(f"These are the newest {limit} runs. Raise --limit to see more.")
 
 
 @command

@@ -1,0 +1,1 @@
+"""The dashboard: a page, and the routes by which it calls `Service`."""
