@@ -22,7 +22,9 @@ TOPICS = {
         "new": ("catalog", "Create an experiment of your own from a template."),
     },
     "Follow runs": {
-        "runs": ("runs", "List recent runs."),
+        "ui": ("views", "Open the runs in your browser, with live curves."),
+        "runs": ("views", "List runs with their settings and figures; filter and sort them."),
+        "show": ("views", "Print a run's note."),
         "status": ("runs", "Show a run's state and findings."),
         "logs": ("runs", "Print a run's output."),
         "wait": ("runs", "Wait for a run to end, then write its note."),
@@ -32,6 +34,7 @@ TOPICS = {
     "Check results": {
         "search": ("search", "Search your notes and findings."),
         "reread": ("runs", "Read a stored run's output again, with another --metric."),
+        "diff": ("views", "Show what differs between two runs."),
         "compare": ("studies", "Test whether B is really better or worse than A."),
         "verify": ("studies", "Repeat a run, and see whether its findings reproduce."),
         "audit": ("notes", "Check the notes and MEMORY.md against the stored runs."),

@@ -1,5 +1,6 @@
 """The six steps and their helpers as tools: one registry for shell scripts and for models."""
 
+from agent.interfaces.tools import views as views  # It adds its tools.
 from agent.interfaces.tools.definitions import TOOLS
 from agent.interfaces.tools.registry import Caller, Effect, Tool
 

@@ -89,6 +89,8 @@ class ListArguments(Page):
 
 class RunsArguments(Page):
     limit: int = Field(default=10, ge=1, le=50)
+    where: str = Field(default="", description='Such as "val_loss<0.5 and lr=3e-4".')
+    sort: str | None = Field(default=None, description="KEY (best first), KEY:min or KEY:max.")
 
 
 class ReadArguments(Strict):
@@ -208,12 +210,10 @@ async def list_hosts(caller: Caller, args: Page) -> ToolReply:
 
 @TOOLS.add(Effect.READS)
 async def list_runs(caller: Caller, args: RunsArguments) -> ToolReply:
-    """Stored runs, newest first, in the state last seen. Connects to no host."""
-    runs = await caller.service.runs(args.offset + args.limit + 1)
-    shown = {"experiment", "host", "state", "created_at"}
-    entries = [{"run_id": run.id, **run.model_dump(mode="json", include=shown)} for run in runs]
-    step = "Call run_status for a run's present state and findings."
-    return replies.page("runs", entries, args.offset, args.limit, next=step)
+    """Stored runs as last seen, newest first, with the settings that differ and headline figures. Free."""
+    from agent.interfaces.tools.views import listed_runs
+
+    return await listed_runs(caller, args.offset, args.limit, args.where, args.sort)
 
 
 @TOOLS.add(Effect.SYNCS)
