@@ -143,7 +143,13 @@ async def test_each_tools_hints_say_what_it_can_change(user, service):
         return {tool.name for tool in tools if dict(tool.annotations).items() >= hints.items()}
 
     scripts = {"run_experiment", "compare_runs"}
-    assert having(read_only_hint=True) == {"list_experiments", "list_hosts", "list_runs", "search_notebook"}
+    assert having(read_only_hint=True) == {
+        "list_experiments",
+        "list_hosts",
+        "list_runs",
+        "diff_runs",
+        "search_notebook",
+    }
     assert having(read_only_hint=False, idempotent_hint=None, open_world_hint=None) == scripts
     assert having(destructive_hint=True) == scripts | {"cancel_run", "push_script", "write_note", "update_memory"}
 

@@ -12,8 +12,8 @@ def _start(work, *arguments):
 
 
 class Proxy:
-    def __init__(self, target_port, round_trip_s=0.0, accept_after_s=0.0):
-        self._server = socket.create_server(("127.0.0.1", 0))
+    def __init__(self, target_port, round_trip_s=0.0, accept_after_s=0.0, port=0):
+        self._server = socket.create_server(("127.0.0.1", port))
         self.port, self._target_port = self._server.getsockname()[1], target_port
         self._round_trip_s, self._sockets, self._stalled = round_trip_s, [], set()
         self._accept_after_s = accept_after_s

@@ -4,6 +4,7 @@ import asyncio
 import json
 import sys
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -217,4 +218,5 @@ def ui_command(session: Session, port: int | None, no_open: bool) -> None:
             asyncio.get_running_loop().run_in_executor(None, dashboard.open_in_browser)
 
     # A question about a password would wait unseen, and hold up every page.
-    session.serve(lambda: dashboard.serve(session.service, announce), interactive=False)
+    with suppress(KeyboardInterrupt):  # It is how this command ends.
+        session.serve(lambda: dashboard.serve(session.service, announce), interactive=False)

@@ -1,6 +1,7 @@
 """Any study as a whole: its runs and its note, and for the kinds in `VIEWS` what they add up to."""
 
 import json
+import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
@@ -16,7 +17,6 @@ from agent.core.store import RunStore, read_stored
 from agent.core.workspace import Workspace
 from agent.notes.render import figure
 from agent.results.model import converted
-from agent.results.readers.documents import typed
 from agent.workflows.studies.compare.record import RECORD, Comparison
 from agent.workflows.studies.sweep.results import Record, Sweep
 from agent.workflows.views.conditions import is_number
@@ -117,7 +117,7 @@ def effects(scored: Sequence[tuple[dict[str, Any], float]], unit: str) -> list[d
     """For each setting, the objective at each of its values. The one whose medians lie furthest apart comes first."""
     found = []
     for name in dict.fromkeys(name for axes, _ in scored for name in axes):
-        levels = _levels([(typed(as_typed(axes[name])), value) for axes, value in scored if name in axes])
+        levels = _levels([(_position(axes[name]), value) for axes, value in scored if name in axes])
         medians = {label: median(values) for label, values in levels.items()}
         if len(levels) > 1:
             span = max(medians.values()) - min(medians.values())
@@ -129,11 +129,19 @@ def effects(scored: Sequence[tuple[dict[str, Any], float]], unit: str) -> list[d
     return [effect for _, effect in sorted(found, key=lambda pair: -pair[0])]
 
 
+def _position(value: Any) -> float | str:
+    """A plain script's values are text, even where they read as numbers."""
+    with suppress(ValueError):
+        if math.isfinite(number := float(as_typed(value))):
+            return number
+    return as_typed(value)
+
+
 def _levels(pairs: list[tuple[Any, float]]) -> dict[str, list[float]]:
     settings = list(dict.fromkeys(setting for setting, _ in pairs))
     is_numeric = all(map(is_number, settings))
     settings.sort(key=None if is_numeric else lambda it: [part.zfill(20) for part in re.split(r"(\d+)", str(it))])
-    labels = {setting: str(setting) for setting in settings}
+    labels = {setting: str(setting).removesuffix(".0") for setting in settings}
     for part in range(BINS) if is_numeric and len(settings) > MAX_LEVELS else ():
         own = settings[part * len(settings) // BINS : (part + 1) * len(settings) // BINS]
         labels |= dict.fromkeys(own, f"{own[0]:.3g} … {own[-1]:.3g}")
