@@ -26,12 +26,14 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
+from playwright.sync_api import TimeoutError as PageTimeout
+
 from agent import Service
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support.browser import chromium
 
-PATIENCE_S = 120
+PATIENCE_S, PAGE_S = 120, 30  # A page that takes longer counts as taking that long.
 TRAIN = """
 import random, sys
 w, lr = 0.0, float(sys.argv[2])
@@ -47,7 +49,7 @@ TICKER = """
 import time
 with open("metrics.csv", "w", buffering=1) as log:
     log.write("step,loss\\n")
-    for step in range(24):
+    for step in range(100):
         log.write(f"{step},{time.time()}\\n")
         time.sleep(0.83)
 """
@@ -154,8 +156,12 @@ def load_s(browser: Any, url: str, shown: str) -> float:
     """Open a page with an empty cache, and return the page's own clock at the first frame that has the data."""
     with browser.new_context(viewport={"width": 1440, "height": 900}) as context:
         (page := context.new_page()).goto(url, wait_until="commit")
-        ready = page.wait_for_function(f"() => ({shown}) && performance.now()", timeout=1000 * PATIENCE_S)
-        seconds = float(ready.json_value()) / 1000
+        ready = None
+        try:
+            ready = page.wait_for_function(f"() => ({shown}) && performance.now()", timeout=1000 * PAGE_S)
+        except PageTimeout:
+            print(f"  {page.title()} showed nothing in {PAGE_S} s", flush=True)
+        seconds = float(ready.json_value()) / 1000 if ready else PAGE_S
         if folder := os.environ.get("SCREENSHOTS"):  # To see that each was timed at the right moment.
             page.screenshot(path=Path(folder, f"{time.time():.0f}.png"))
         return seconds
@@ -210,8 +216,10 @@ def contest(browser: Any, folder: Path, trackio: str, rounds: int, count: int, p
             began = time.perf_counter()
             with one.serve() as (url, _):
                 start_s = time.perf_counter() - began
-                first_s, second_s = (load_s(browser, url + one.path, one.shown) for _ in range(2))
-            for each, seconds in zip(times.values(), (start_s + first_s, second_s), strict=True):
+                first_s = best_s = load_s(browser, url + one.path, one.shown)
+                if first_s < PAGE_S / 3:  # A slower one is still busy with the first page's requests.
+                    best_s = min(first_s, load_s(browser, url + one.path, one.shown))
+            for each, seconds in zip(times.values(), (start_s + first_s, best_s), strict=True):
                 each.setdefault(name, []).append(seconds)
     print(f"{count:,} runs of {points:,} points ({rounds} rounds, load average {os.getloadavg()[0]:.1f})")
     for title, each in times.items():
@@ -239,6 +247,8 @@ def live(browser: Any, root: Path) -> None:
             delays.append(now - min(shown, seen + 0.83))  # Of the oldest point that was not there before.
             seen = shown
         rate = sum(int(reply.headers.get("content-length", 0)) for reply in replies) / (time.monotonic() - began)
+    subprocess.run([sys.executable, "-m", "agent", "cancel", run_id], cwd=root, capture_output=True, check=True)
+    print(f"load average {os.getloadavg()[0]:.1f}")
     print(f"a new point: median {statistics.median(delays):.2f} s, at most {max(delays):.2f} s; {rate:,.0f} bytes/s")
 
 

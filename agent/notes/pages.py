@@ -69,7 +69,8 @@ def read_note(workspace: Workspace, path: Path, shared: Path | None = None) -> N
         for heading in OWN_SECTION.values():
             own = own.replace(heading.strip(), "")
     text, own = (_COMMENT.sub("", part).strip() for part in (_text(workspace, path), own))
-    return Note(path.relative_to(root).as_posix(), text, shared and shared.relative_to(root).as_posix(), own)
+    shared_path = shared.relative_to(root).as_posix() if shared else None
+    return Note(path.relative_to(root).as_posix(), text, shared_path, own)
 
 
 def add_words(workspace: Workspace, path: Path, words: str) -> None:

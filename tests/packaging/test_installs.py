@@ -7,6 +7,7 @@ from importlib.metadata import distribution
 import pytest
 
 from support import CHECKOUT
+from support.dashboard import Ui
 
 pytestmark = pytest.mark.slow
 
@@ -58,6 +59,10 @@ def test_an_installed_copy_runs_the_main_job_in_an_empty_folder(user, tmp_path, 
     run = user.json("run", "gpu_cuda_graph_deep", cwd=empty)
 
     assert "trace_speedup" in (empty / run["note"]).read_text()
+    ui = Ui(user, "--no-open", "--workspace", empty)
+    with ui.client() as page:
+        paths = [ui.url, "/static/pages/runs.js", "/lib/bokeh.js", "/lib/bokeh-api.js", "/lib/datatables.js"]
+        assert {page.get(path).status_code for path in paths} == {200}
     assert "trace_speedup" in (empty / "MEMORY.md").read_text()
     (record,) = installed.glob("lib/*/site-packages/gpu_experiment-*/RECORD")
     folders = {line.split("/")[0] for line in record.read_text().splitlines()}

@@ -17,9 +17,22 @@ def store_run(workspace, name="train", settings=(), findings=(), files=(), serie
     run_id = new_id(name, then)
     pairs = {key: it if isinstance(it, tuple) else (it, "") for key, it in dict(findings).items()}
     values = {
-        "id": run_id, "experiment": name, "host": "local", "state": "succeeded", "dir": f"notebook/runs/{run_id}",
-        "lang": "en", "size": None, "seed": None, "timeout_s": None, "allow_busy": False, "constraints": [],
-        "parameters": {}, "overrides": [], "arguments": [], "environment": {}, "wall_s": 10,
+        "id": run_id,
+        "experiment": name,
+        "host": "local",
+        "state": "succeeded",
+        "dir": f"notebook/runs/{run_id}",
+        "lang": "en",
+        "size": None,
+        "seed": None,
+        "timeout_s": None,
+        "allow_busy": False,
+        "constraints": [],
+        "parameters": {},
+        "overrides": [],
+        "arguments": [],
+        "environment": {},
+        "wall_s": 10,
         "device": {"kind": "cpu", "name": "CPU (test)"},
         "source": {
             "script": f"{name}.py",

@@ -74,7 +74,7 @@ class Job(Progress):
 
 def _work(service: Service, order: Order, job: Job) -> Awaitable[Any]:
     run = order.run
-    starting = order.options | {"detach": True, "progress": job}
+    starting: Json = order.options | {"detach": True, "progress": job}
     actions: dict[str, Callable[[], Awaitable[Any]]] = {
         "start": lambda: service.run(_program(service, order.experiment.strip()), **starting),
         "rerun": lambda: service.rerun(run, **starting),

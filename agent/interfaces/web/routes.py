@@ -77,7 +77,7 @@ class Routes:
 
     async def table(self, query: Json, have: list[int]) -> Json:
         """A row that the page has comes as its `version` alone."""
-        found = (await self._service.table(**query | {"lenient": True})).as_json()
+        found = (await self._service.table(**query)).as_json()
         rows = [{"version": zlib.crc32(ascii(row).encode())} | row for row in found["rows"]]
         return found | {"rows": [{"version": row["version"]} if row["version"] in have else row for row in rows]}
 
@@ -85,7 +85,7 @@ class Routes:
         return [column._asdict() for column in (await self._service.table(limit=1)).known.values()]
 
     async def table_csv(self, query: Json) -> Response:
-        found = await self._service.table(**query | {"lenient": True, "limit": None, "offset": 0})
+        found = await self._service.table(**query)
         return Response(await asyncio.to_thread(found.as_csv, self._service.workspace), media_type="text/csv")
 
     async def curves(self, request: Json) -> Json:

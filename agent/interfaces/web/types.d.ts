@@ -89,7 +89,12 @@ type Diff = Record<"a" | "b", Timed & { id: string; experiment: string; device: 
   };
 
 type StudySummary = { id: string; kind: string; name: string; states: Record<string, number>; created_at: string };
-type Study = StudySummary & { runs: string[]; note: string | null; view: object | null; error: string | null };
+type Study = StudySummary & {
+  runs: string[];
+  note: string | null;
+  view: { sides?: { runs: string[] }[] } | null;
+  error: string | null;
+};
 type SweepView = {
   objective: { key: string; better: string } | null;
   ranked: { label: string; run: string; device: string; value: number; shown: string }[];

@@ -182,7 +182,7 @@ def _positions(row: Row, points: Points, request: Request) -> tuple[Floats, bool
         return steps, False
     if points.seconds:
         return numpy.nan_to_num(numpy.fmax.accumulate(numpy.frombuffer(points.seconds))), False
-    return numpy.arange(1, len(steps) + 1) * ((row.duration or 0) / len(steps)), True
+    return numpy.linspace(0, row.duration or 0, len(steps) + 1, dtype=numpy.float64)[1:], True
 
 
 def _means(values: Floats, places: Any, window: int) -> Floats:

@@ -118,13 +118,14 @@ class Follower:
         return run_id not in self._problems or self._problems[run_id][0] <= time.monotonic()
 
     async def _finish(self, run_id: str) -> None:
-        self._problems.pop(run_id, None)
+        _, earlier = self._problems.pop(run_id, (0, None))
         try:
             with storage_errors():
                 await runs.wait(context := self._context(), run_id)
                 await asyncio.to_thread(live.remove_copies, context.store.folder(run_id))
         except Exception as error:  # Whatever is wrong with one run, the others are followed.
-            _log.warning("Run %s: %s", run_id, error)
+            if str(error) != earlier:
+                _log.warning("Run %s: %s", run_id, error)
             self._problems[run_id] = time.monotonic() + RUN_RETRY_S, str(error)
 
     async def _follow_host(self, name: str) -> None:

@@ -3,12 +3,14 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
 from pydantic import Field, field_validator
 
+from agent.core.errors import UsageError
 from agent.core.events import Progress
 from agent.core.messages import marked
 from agent.core.run import Latest, money
@@ -41,7 +43,7 @@ class Query(Strict):
     limit: int | None = Field(default=None, ge=1)
     count: bool = True  # Without it, only as many runs as are shown may be read.
     damaged: bool = True  # Whether a run that cannot be read has a row. It is always reported as a notice.
-    lenient: bool = False  # Whether a column that no run has is left out, as suits an address that was saved.
+    lenient: bool = False  # Whether to pass over a column or sort key that no run has, as a saved address may.
     lang: Lang = "en"
 
     @field_validator("where", mode="before")
@@ -144,14 +146,16 @@ def table(rows: Rows, query: Query, live: Mapping[str, Latest], progress: Progre
     stored = [row.with_latest(live[row.id].values) if row.id in live and not row.ended else row for row in stored]
     known = columns_of(stored)
     found, asked = _matching(stored, query, known)
-    order = conditions.order_of(query.sort, known) if query.sort and stored else None
+    order = None
+    with suppress(UsageError) if query.lenient else nullcontext():
+        order = conditions.order_of(query.sort, known) if query.sort and stored else None
     found = conditions.in_order(found, *order) if order else found
     groups: dict[tuple[bool, str], list[Row]] = defaultdict(list)
     for row in found:
         groups[(True, row.part_of) if query.fold and row.part_of else (False, row.id)].append(row)
     shown = list(groups.items())[query.offset :][: query.limit]
-    basis = found if query.count else [row for _, members in shown for row in members]
-    differing = _differing(basis)
+    basis = list(groups.values()) if query.count else [members for _, members in shown]
+    differing = _differing([row for members in basis for row in members])
     if query.columns is None:
         columns = _telling(basis, differing, known, [*asked, *(order[:1] if order else ())])
     else:
@@ -198,9 +202,10 @@ def _differing(rows: Sequence[Row]) -> dict[str, list[Column]]:
 
 
 def _telling(
-    rows: Sequence[Row], differing: Mapping[str, list[Column]], known: Mapping[str, Column], asked: list[Column]
+    lines: list[list[Row]], differing: Mapping[str, list[Column]], known: Mapping[str, Column], asked: list[Column]
 ) -> list[Column]:
-    """Choose the settings that differ and the headline figures, of those that many of the rows have."""
+    """Choose the settings that differ and the headline figures, of those that many of the lines have."""
+    rows = [next((row for row in members if row.shape.headlines), members[0]) for members in lines]
     settings, figures = Counter[str](), Counter[str]()
     for (origin, shape), count in Counter((row.origin, row.shape) for row in rows).items():
         settings.update({one.key: count for one in differing[origin][:MAX_SETTINGS]})
@@ -210,7 +215,7 @@ def _telling(
         top = {key for key, count in counts.most_common(most) if 3 * count >= len(rows)}
         return [key for key in counts if key in top]
 
-    is_edited = len({(row.origin, row.code) for row in rows}) > len(differing)
+    is_edited = len({(row.origin, row.code) for row in rows}) > len({row.origin for row in rows})
     keys = ["host", "device", *(["code"] if is_edited else []), *common(settings, MAX_SETTINGS)]
     keys += common(figures, MAX_FIGURES) + [one.key for one in asked if one.kind != "fact"]
     keys += ["cost"] if any(row.cost is not None for row in rows) else []

@@ -6,6 +6,15 @@ if (given) {
   history.replaceState(null, "", `/${location.hash}`);
 }
 
+// A control that is redrawn between press and release would lose its click.
+let released = Promise.resolve();
+addEventListener("pointerdown", () => {
+  released = new Promise((resolve) => {
+    for (const end of ["pointerup", "pointercancel"]) addEventListener(end, () => setTimeout(resolve), { once: true });
+    setTimeout(resolve, 1000); // A menu may take the release.
+  });
+});
+
 export class Failure extends Error {
   /** @param {{kind: string, message: string, hint: string}} error */
   constructor({ kind, message, hint }) {
@@ -57,6 +66,7 @@ export function watch(name, signal, { args = () => ({}), ms, show, fail, offline
       const reply = await post(name, args(), own, have);
       if (reply.status !== 204) {
         const data = await reply.json();
+        await released;
         if (own.aborted) return;
         have = reply.headers.get("X-Version") ?? "";
         await show(data);

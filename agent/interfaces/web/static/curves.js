@@ -32,6 +32,8 @@ export class Curves {
   isLive = true;
   /** @type {string | null} */
   pointedAt = null;
+  /** A comparison's runs, by side. They then have their side's colour, and no legend. @type {string[][] | null} */
+  sides = null;
 
   /** @param {AbortSignal} signal @param {string[]} runs @param {{telemetry?: boolean, empty?: string}} [options] */
   constructor(signal, runs, { telemetry = false, empty = "" } = {}) {
@@ -151,7 +153,7 @@ export class Curves {
     const hasOtherSources = hadSources !== JSON.stringify(this.sources);
     if (hasOtherSources) this.showLegend();
     this.controls.hidden = !reply.total;
-    this.legend.hidden = !reply.total || (this.sources.length < 2 && !this.telemetry);
+    this.legend.hidden = !reply.total || this.sides !== null || (this.sources.length < 2 && !this.telemetry);
     this.showFoot(reply);
     await this.draw(hasOtherSources ? null : changed);
   }
@@ -175,6 +177,7 @@ export class Curves {
 
   /** @param {string} id */
   colorOf(id) {
+    if (this.sides) return colorAt(this.sides.findIndex((runs) => runs.includes(id)));
     return colorAt(this.telemetry ? this.sources.findIndex((source) => source.id === id) : this.runs.indexOf(id));
   }
 

@@ -71,6 +71,7 @@ export class Grid {
       sort: sort || null,
       columns: columns ? columns.split("\n") : null,
       fold: !flat,
+      lenient: true,
       offset: PAGE_ROWS * Math.max(Math.floor(Number(page)) - 1 || 0, 0),
       limit: PAGE_ROWS,
       lang,

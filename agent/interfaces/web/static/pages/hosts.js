@@ -3,7 +3,7 @@
 import { askToStart } from "../actions.js";
 import { link } from "../address.js";
 import { call, watch } from "../api.js";
-import { button, fill, h, notice, plainTable } from "../dom.js";
+import { fill, h, notice, plainTable } from "../dom.js";
 import { badge, bytes, duration, short, t, word } from "../words.js";
 
 /** @param {string} label @param {number | null} used @param {number | null} total @param {string} text */
@@ -53,6 +53,8 @@ function hostView(host) {
   const state = seen?.state ?? (problem ? "unusable" : "connecting");
   const stat = (/** @type {string} */ label, /** @type {Child} */ value) =>
     h("div", null, h("span.muted", null, label), h("b", null, value));
+  /** @type {(label: string, onclick: () => void) => Child} */
+  const own = (label, onclick) => h("button", { type: "button", "aria-label": `${label}: ${name}`, onclick }, label);
   const ours = new Set(host.queue.map((run) => run.job_id));
   const queue = [
     ...host.queue.map((run) => [
@@ -76,7 +78,7 @@ function hostView(host) {
       h(
         "div.actions",
         null,
-        button(t("Run here"), () => askToStart(name)),
+        own(t("Run here"), () => askToStart(name)),
       ),
     ),
     h("p.facts", null, host.endpoint ?? (host.kind && word(host.kind))),
@@ -84,7 +86,7 @@ function hostView(host) {
       notice(
         "warn",
         h("span", null, problem),
-        button(t("Try again"), () => call("retry", { host: name })),
+        own(t("Try again"), () => call("retry", { host: name })),
       ),
     h(
       "div.stats",

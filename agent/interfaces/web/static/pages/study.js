@@ -99,7 +99,7 @@ function comparisonView({ kind, state, n, sides, findings, warnings, terms }) {
     h(
       "div.card.contender",
       null,
-      h("span.side", null, "AB"[place]),
+      h("span.side", { style: `background:${colorAt(place)}` }, "AB"[place]),
       h("div", null, h("b", null, label), h("small.muted", null, device.name)),
     );
   const rows = findings.map((it) => [
@@ -108,7 +108,7 @@ function comparisonView({ kind, state, n, sides, findings, warnings, terms }) {
     ...it.shown,
     interval(it),
   ]);
-  const terms_ = t("{count} runs of each. Within {margin}% counts as the same.", {
+  const summary = t("{count} runs of each. Within {margin}% counts as the same.", {
     count: n,
     margin: terms.margin_pct,
   });
@@ -118,7 +118,7 @@ function comparisonView({ kind, state, n, sides, findings, warnings, terms }) {
     warnings.map((warning) => notice("warn", said(warning, "text"))),
     rows.length > 0 &&
       card(
-        [t("Verdict"), kind !== "stored" && h("small.muted", null, terms_)],
+        [t("Verdict"), kind !== "stored" && h("small.muted", null, summary)],
         plainTable([t("Finding"), t("B is"), "A", "B", t("B against A"), t("Interval"), ""], rows),
       ),
   ];
@@ -166,6 +166,7 @@ export function studyPage(signal, id = "") {
         curves = new Curves(signal, runs);
         fill(charts, curves.node);
       } else if (String(curves?.runs) !== String(runs)) curves?.setRuns(runs);
+      if (curves && study.view?.sides) curves.sides = study.view.sides.map((side) => side.runs);
       if (study.note && !note.hasChildNodes()) fill(note, noteView(study.note, signal));
     },
     fail: (error) => fill(view, notice("bad", error.message)),
