@@ -10,6 +10,7 @@ import pytest
 
 from support import eventually
 from support.dashboard import Ui
+from support.proxy import Proxy
 
 TRAIN = "import sys; print('val_loss:', {factor} * float(sys.argv[2]))"
 
@@ -121,19 +122,23 @@ def test_the_server_follows_a_result_file_on_every_kind_of_host(user, host):
 
 
 @pytest.mark.slow
-def test_a_refused_password_is_not_tried_again_until_the_user_asks(user, box):
+def test_a_refused_login_is_not_tried_again_until_the_user_asks(user, box):
+    user.profile("box", port=(link := Proxy(box.port)).port)
     for gate in ("one", "two"):
         user.start_gated("--host", "box", gate=gate)
-    user.env["BOX_PASSWORD"] = "not-the-password"
+    user.profile("box", password_env=None)
     ui = Ui(user)
-    eventually(lambda: ui.call("overview")["unreachable"])
-    tries = box.log.count("Failed password")
+    eventually(lambda: "refused" in ui.call("overview")["unreachable"].get("box", ""))
+    before = link.connections
 
-    ui.call("act", order={"action": "start", "experiment": "gated.py", "arguments": str(user.shared / "one")})
-    eventually(
-        lambda: len(ui.call("hosts")[1]["queue"]) == 1 and ui.call("hosts")[1]["seen"] and user.starts("one")[1:]
-    )
+    # Finishing a local run takes the server several of its rounds.
+    local = user.start_gated()
+    assert ui.call("hosts")[0]["seen"]["state"] == "unusable"
+    user.open_gate()
+    eventually(lambda: ui.call("run", id=local, lang="en")["is_published"])
 
-    assert box.log.count("Failed password") == tries == 1
+    assert link.connections == before
+    user.profile("box", password_env="BOX_PASSWORD")
     ui.call("retry", host="box")
-    eventually(lambda: box.log.count("Failed password") == 2)
+    eventually(lambda: not ui.call("overview")["unreachable"])
+    link.close()

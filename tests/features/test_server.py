@@ -125,7 +125,7 @@ async def test_each_tools_hints_say_what_it_can_change(user, service):
     run_id = user.start_gated()
     user.open_gate()
     eventually((user.home / f".gpu-experiment/runs/{run_id}/.run/exit.json").exists)
-    values = {"run_id": run_id, "text": "gated", "path": "early.json"}
+    values = {"run_id": run_id, "a": run_id, "b": run_id, "text": "gated", "path": "early.json"}
 
     def files():
         return {path: path.read_bytes() for path in user.root.rglob("*") if path.is_file()}

@@ -21,7 +21,7 @@ from agent.runs.live import Followed
 from agent.workflows import run as runs
 from agent.workflows.views.rows import Row, Rows
 
-# Any other failure, above all a refused password, is not tried again until someone asks.
+# Any other failure, above all a refused login, is not tried again until someone asks.
 TRANSIENT_KINDS = frozenset({"offline", "no_ssh", "link_lost", "session", "stuck", "locked"})
 ROUND_S, IDLE_ROUND_S, LONGEST_RETRY_S, RUN_RETRY_S = 0.5, 2, 60, 30
 WATCHED_S = 10  # Result files are copied only for so long after someone looked.
@@ -44,6 +44,11 @@ class _Host:
         self.problem, self.failures = problem, self.failures + 1
         pause_s = min(2 ** min(self.failures - 2, 10), LONGEST_RETRY_S) if kind in TRANSIENT_KINDS else float("inf")
         self.retry_at = time.monotonic() + pause_s
+        state = "offline" if kind in TRANSIENT_KINDS else "unusable"
+        self.seen = {"state": state, "error": problem, "gpus": [], "cluster": None, "runs": []}  # Not old readings.
+
+    def answered(self) -> None:
+        self.seen, self.problem, self.failures = None if self.problem else self.seen, None, 0
 
     @property
     def unreachable(self) -> str | None:
@@ -136,12 +141,12 @@ class Follower:
             await asyncio.sleep(ROUND_S)
 
     async def _round(self, name: str, host: _Host) -> None:
-        """One call connects for all of the host's runs, so that a wrong password is tried once."""
+        """One call connects for all of the host's runs, so that a refused login is tried once."""
         context, host.asked_at = self._context(), time.monotonic()
         try:
             with storage_errors():
                 await context.on_host(context.profile(name), lambda client: client.ping())
-            host.problem, host.failures = None, 0
+            host.answered()
             for row in sorted(host.rows, key=lambda row: row.state != "running")[: runs.AT_ONCE]:
                 if self._is_due(row.id):
                     self._start("run", row.id, self._finish)
@@ -197,12 +202,13 @@ class Follower:
         from agent.workflows.monitor import look
 
         host = self._hosts[name]
-        host.seen = seen = await look(self._context(), name)
+        seen = await look(self._context(), name)
         host.look_at = time.monotonic() + (CLUSTER_LOOK_S if seen["cluster"] else LOOK_S)
         if "kind" in seen:
             host.failed(seen["kind"], seen["error"])
         else:
-            host.problem, host.failures = None, 0
+            host.answered()
+            host.seen = seen
 
 
 def _spent(rows: Sequence[Row]) -> dict[str, Any]:

@@ -102,6 +102,7 @@ export function ask({ title, text, fields, submit, order }) {
     }
     fill(status, notice("info", job.detail || t("Working…")));
     if (job.state !== "done" && !job.is_study) return;
+    if (job.state === "done") dismiss(job); // The page shows its result.
     dialog.close();
     location.hash = (job.action !== "verify" && job.started && resultOf(job)) || location.hash;
     dispatchEvent(new Event("acted"));
