@@ -126,7 +126,9 @@ export function runsPage(signal) {
     filter,
     toggle(t("Fold studies"), !option("flat"), (on) => grid.change({ flat: !on && 1 })),
     button(t("Columns"), () => chooseColumns(grid)),
-    button("CSV", async () => save(await download("table_csv", { query: { ...grid.query(), offset: 0, limit: null } }), "runs.csv")),
+    button("CSV", async () =>
+      save(await download("table_csv", { query: { ...grid.query(), offset: 0, limit: null } }), "runs.csv"),
+    ),
   );
   select(selected());
   return [h("header.title", null, h("h1", null, t("Runs")), count, bar), toolbar, problem, empty, grid.node, charts];
