@@ -34,6 +34,7 @@ if TYPE_CHECKING:  # A single run needs none of the studies, so each method impo
     from agent.results.curves import Points
     from agent.workflows.studies.batch import Batch
     from agent.workflows.studies.compare.record import Comparison
+    from agent.workflows.studies.optimize.record import Optimization
     from agent.workflows.studies.sweep.results import Sweep
 
 T = TypeVar("T")
@@ -73,6 +74,7 @@ class Service:
     def __init__(self, workspace: str | os.PathLike[str] | None = None, *, ask: Ask | None = None) -> None:
         self.workspace = Workspace.find(workspace)
         self.policy = Policy(self.workspace)
+        self._ask = ask
         self._pool = Pool(self.workspace, ask)
         self._followed = Followed()
 
@@ -85,7 +87,7 @@ class Service:
     def for_model(self, ask: Ask | None = None, may_run: bool = True) -> Self:
         """The same service and connections, limited to what a model may do. `ask` reaches the person, if any."""
         limited = copy.copy(self)
-        limited.policy = ModelPolicy(self.workspace, ask, may_run)
+        limited.policy, limited._ask = ModelPolicy(self.workspace, ask, may_run), ask
         return limited
 
     def _context(self, progress: Progress | None = None) -> Context:
@@ -239,7 +241,7 @@ class Service:
     ) -> "Sweep":
         """Run a grid, with a list of values for each parameter and for `gpus`. The same call resumes it.
 
-        `options` are those of `run`, and best, each_host, fresh, detach, cancel and dry_run.
+        `options` are those of `run`, and of the command `sweep`. With `trials`, it searches.
         """
         from agent.workflows.studies.sweep.study import sweep
 
@@ -258,6 +260,36 @@ class Service:
         from agent.workflows.studies.compare.request import repeat
 
         return await repeat(self._context(progress), experiment, options)
+
+    async def try_patch(
+        self,
+        /,
+        experiment: Program,
+        patch: str,
+        host: str | None = None,
+        *,
+        detach: bool = False,
+        progress: Progress | None = None,
+        **options: Any,
+    ) -> Run:
+        """Run a script with a unified diff applied to the run's copy of its project. MEMORY.md is not changed."""
+        from agent.workflows.studies.patches import try_patch
+
+        return await try_patch(self._context(progress), experiment, patch, host, _spec(None, options), detach)
+
+    async def optimize(
+        self, /, experiment: Program = None, *, progress: Progress | None = None, **options: Any
+    ) -> "Optimization":
+        """Try changes to the files in `edit`, and keep those that surely improve `goal`. The same call resumes it."""
+        from agent.workflows.studies.optimize.study import optimize
+
+        return await optimize(self._context(progress), experiment, options, self._ask)
+
+    async def optimization(self, optimization_id: str) -> Json:
+        """Return a stored optimisation, as `optimize --json` prints it. Its id is the `part_of` of its runs."""
+        from agent.workflows.studies.optimize.record import find
+
+        return (await asyncio.to_thread(find, self.workspace, optimization_id)).as_json()
 
     async def verify(
         self, /, run_id: str, host: str | None = None, *, progress: Progress | None = None, **options: Any

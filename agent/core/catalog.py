@@ -29,6 +29,7 @@ SUFFIXES |= dict.fromkeys((".sh", ".bash", ".sbatch", ".slurm"), "shell")
 SETTINGS_SUFFIXES = (".yaml", ".yml", ".toml", ".ini", ".cfg", ".gin")
 
 TEMPLATE = "notebook/templates/experiment.py"
+KERNEL_TEMPLATES = "notebook/templates/kernel_harness.py", "notebook/templates/kernel.py"
 # A script's folder leads its sys.path, so a file with such a name would hide the module from its neighbours too.
 _IMPORTED = {"torch", "gpuexp", "numpy", "triton", "sympy", "sitecustomize", *sys.stdlib_module_names}
 
@@ -271,8 +272,8 @@ def _describe(path: Path) -> dict[str, Any]:
     }
 
 
-def new_experiment(workspace: Workspace, wanted: str) -> Path:
-    """Write a first experiment of the user's own, from a template."""
+def new_experiment(workspace: Workspace, wanted: str, kernel: bool = False) -> Path:
+    """Write a first experiment of the user's own, from a template. With `kernel`, also write NAME_kernel.py."""
     from agent.core.settings import read_text  # It loads pydantic, which `list` does without.
 
     name = wanted.removesuffix(".py")
@@ -285,15 +286,19 @@ def new_experiment(workspace: Workspace, wanted: str) -> Path:
         message = f"{name} is the name of a Python module or keyword, so an experiment cannot have it."
         raise UsageError("name", message, f"Try: gpu-experiment new {name}_speed")
     path = workspace.experiments / f"{name}.py"
-    taken = [paths[0] for other, paths in by_name(workspace).items() if other.casefold() == name.casefold()]
-    if os.path.lexists(path):
-        taken.append(path)
+    wrote = dict(
+        zip((path, path.with_stem(f"{name}_kernel")), KERNEL_TEMPLATES if kernel else [TEMPLATE], strict=False)
+    )
+    stems = {new.stem.casefold() for new in wrote}
+    taken = [paths[0] for other, paths in by_name(workspace).items() if other.casefold() in stems]
+    taken += filter(os.path.lexists, wrote)
     if taken:
         hint = f"Choose another name, or run that one: gpu-experiment run {taken[0].stem}"
         raise UsageError("exists", f"There is already an experiment {workspace.relative(taken[0])}.", hint)
-    own = workspace.root / TEMPLATE
-    source = read_text(own if own.is_file() else asset(TEMPLATE))
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("x", encoding="utf-8") as file:
-        file.write(source)
+    for new, template in wrote.items():
+        own = workspace.root / template
+        source = read_text(own if own.is_file() else asset(template))
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with new.open("x", encoding="utf-8") as file:
+            file.write(source.replace("NAME", name) if kernel else source)
     return path

@@ -11,13 +11,13 @@ ErrorKind = Literal[
     # What was typed, or a file that the user wrote.
     "usage", "arguments", "parameter", "best", "name", "exists", "script", "syntax", "draft", "data", "secret",
     "settings", "toml", "profile", "ssh_line", "conda", "slurm", "gpu_type", "docker_context", "template",
-    "workspace", "platform", "listen", "too_large", "environment",
+    "workspace", "platform", "listen", "too_large", "environment", "patch", "baseline",
     # A name that matches nothing, or several things.
     "unknown_experiment", "unknown_group", "unknown_host", "unknown_run", "unknown_side", "unknown_sweep",
-    "unknown_tool", "ambiguous_experiment", "ambiguous_host", "ambiguous_run", "not_found",
+    "unknown_tool", "ambiguous_experiment", "ambiguous_host", "ambiguous_run", "not_found", "unknown_optimization",
     # A run or study in the wrong state for the request.
     "not_ended", "not_started", "not_resumable", "not_retracted", "no_findings", "batch_running", "sweep_running",
-    "comparison_running", "verifying", "interrupted",
+    "comparison_running", "verifying", "interrupted", "optimization_running",
     # A stored or analysed file.
     "damaged", "damaged_marker", "encoding", "newer_format", "no_runs", "no_file", "empty", "cut_off", "foreign",
     "wrong_form", "changed",

@@ -152,6 +152,7 @@ class Source(Stored):
     cwd: str = Field(default="", description="Where it started, from the root.")
     import_path: list[str] | None = Field(default=None, description="The folders that were on `PYTHONPATH`.")
     uncommitted: list[str] = Field(default=[], description="Up to 100 files that differed from `git_commit`.")
+    patched: list[str] = Field(default=[], description="The files that a patch changed, for this run only.")
 
 
 class Data(Stored):
@@ -279,7 +280,7 @@ class Run(Stored):
     metrics: dict[str, str] = {}
     keep: list[str] = []
     profile: Literal["torch", "values", "nsys", "ncu"] | None = None
-    part_of: str | None = Field(default=None, description="Its sweep, its comparison or `verify:ID`.")
+    part_of: str | None = Field(default=None, description="Its study, `verify:ID` or `patch:DIGEST`.")
     point: dict[str, Any] = Field(default={}, description="In a sweep, its values of `--set`.")
     price_per_hour: float | None = None
     cost: float | None = Field(default=None, description="`price_per_hour` times its wall time.")

@@ -17,7 +17,7 @@ def asset(relative: str) -> Path:
 SETTINGS_FILE = "gpu-experiment.toml"
 # All else in a folder named notebook/ is the user's.
 NOTEBOOK_OWN = {"experiments", "runs", "comparisons", "sweeps", "batches", "chats", "replaced", "templates"}
-NOTEBOOK_OWN |= {"index.json", "index.md", ".gitignore", ".lock"}
+NOTEBOOK_OWN |= {"optimizations", "index.json", "index.md", ".gitignore", ".lock"}
 _IGNORED_HOSTS = "# Addresses and host keys are yours alone.\n*.toml\nknown_hosts\n.lock\n.gitignore\n"
 _IGNORED_IN_NOTEBOOK = """\
 # Notes, their plots and each run's record can be committed. Logs, outputs and copies of your code stay out.
@@ -58,6 +58,7 @@ class Workspace:
         self.index = self.notebook / "index.json"
         self.runs = self.notebook / "runs"
         self.comparisons = self.notebook / "comparisons"
+        self.optimizations = self.notebook / "optimizations"
 
     @classmethod
     def find(cls, given: str | os.PathLike[str] | None = None) -> "Workspace":

@@ -15,6 +15,7 @@ INJECTED_FILES = {
     "_gpu_experiment_packages.py": _INJECTED / "packages.py",
 }
 NOTEBOOK_RUNNER = {"_gpu_experiment_notebook.py": _INJECTED / "notebook.py"}
+GUARD_FILES = {f"_gpu_experiment_{name}.py": _INJECTED / f"{name}.py" for name in ("guard", "leftovers", "calls")}
 
 
 @functools.cache

@@ -66,6 +66,12 @@ async def _converse(chat: Chat) -> int:
             print(error.message, error.hint, sep="\n", file=sys.stderr)
 
 
+def _enter_workspace(session: Session) -> None:
+    """A tool's paths start in the workspace, wherever its caller was started."""
+    session.workspace.root.mkdir(exist_ok=True)
+    os.chdir(session.workspace.root)
+
+
 @command
 @click.option("--http", "port", metavar="PORT", type=click.IntRange(0, 65535), help="Serve HTTP instead of stdio.")
 @click.option("--bind", metavar="ADDRESS", default="127.0.0.1", help="Where to listen. Default: 127.0.0.1.")
@@ -74,6 +80,7 @@ def serve_command(session: Session, port: int | None, bind: str, hosts: tuple[st
     """Start the MCP server. Over HTTP, clients send the bearer token in GPU_EXPERIMENT_TOKEN, or the one printed."""
     from agent.interfaces.mcp import listen, serve_http, serve_stdio  # The MCP library is slow to load.
 
+    _enter_workspace(session)
     if port is None:
         return session.serve(lambda: serve_stdio(session.service), interactive=False)
     listener = listen(bind, port)
@@ -120,6 +127,7 @@ def tool_command(session: Session, name: str, arguments: str) -> int:
     except (ValueError, RecursionError) as error:
         hint = """Quote it like: gpu-experiment tool run_status '{"run_id": "last"}'"""
         raise UsageError("arguments", f"The arguments are not JSON: {error}.", hint) from error
+    _enter_workspace(session)
     reply = session.serve(lambda: tool.call(Caller(session.service), values))
     print_json(reply)
     return int(name == "run_experiment" and reply["state"] not in ("queued", "running", "succeeded"))

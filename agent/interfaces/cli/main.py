@@ -18,7 +18,8 @@ TOPICS = {
     "Start runs": {
         "list": ("catalog", "List the experiments, or one experiment's parameters."),
         "run": ("runs", "Run an experiment or your own program, and write its note."),
-        "sweep": ("studies", "Run every combination of some settings, and find the best."),
+        "sweep": ("studies", "Find the best settings, on a grid or by a search."),
+        "optimize": ("optimize", "Let a model speed up your code, and keep only real gains."),
         "new": ("catalog", "Create an experiment of your own from a template."),
     },
     "Follow runs": {
@@ -118,7 +119,7 @@ def _as_lab_error(error: click.UsageError) -> LabError:
     hint = f"See: {error.ctx.command_path if error.ctx else 'gpu-experiment'} --help"
     if isinstance(error, click.exceptions.NoArgsIsHelpError):
         return UsageError("usage", f"`{name}` needs a subcommand.", hint)
-    if isinstance(error, click.NoSuchOption) and name in ("run", "sweep"):
+    if isinstance(error, click.NoSuchOption) and name in ("run", "sweep", "optimize"):
         hint = f"Put your script's own arguments after two dashes: {name} train.py -- --epochs 3. {hint}"
     if isinstance(error, click.NoSuchOption) and name == "exec":
         hint = f"Put the command after two dashes: exec HOST -- ls -l. {hint}"

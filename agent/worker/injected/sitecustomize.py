@@ -148,4 +148,6 @@ if __name__ == "sitecustomize" and "GPU_EXPERIMENT_USAGE" in os.environ:
         os.register_at_fork(after_in_child=partial(_report_worker, _path))
     if _folder := os.environ.get("GPU_EXPERIMENT_WITNESS"):
         __import__("_gpu_experiment_witness").install(_folder)
+    if os.path.exists(_orders := os.path.join(os.path.dirname(__file__), "_gpu_experiment_guard.json")):
+        __import__("_gpu_experiment_guard").install(_orders)
     _load_the_hidden_one()
