@@ -15,7 +15,7 @@ from agent.core.files import write_atomically
 from agent.core.placeholders import line_without_secrets, without_secrets
 from agent.core.run import FORMAT, Agreed, Device, Finding, Run, State, Stored
 from agent.core.settings import Lang
-from agent.core.store import RunStore, read_stored
+from agent.core.store import RunStore, read_each, read_stored
 from agent.core.workspace import Workspace
 from agent.notes.blocks import BEGIN, Block, Render
 from agent.results.findings import better_bests, headlines, matches_any
@@ -23,6 +23,7 @@ from gpuexp.signature import as_typed
 
 RECENT_RUNS = 10
 HEADLINES = 8
+OPTIMIZATION, MAX_OPTIMIZATIONS = "optimization.json", 10
 
 
 class VerificationSummary(Stored):
@@ -164,6 +165,41 @@ class Index(Stored):
         return next(note for s in suffixes if (note := f"notebook/experiments/gpu-{slug}{s}.md") not in taken)
 
 
+class _Gain(Stored):
+    a: float
+    b: float
+    ratio: float | None = None
+    low: float | None = None
+    high: float | None = None
+
+
+class Optimised(Stored):
+    """The fields of an optimisation's record that its line shows. None of them is a model's text."""
+
+    id: str
+    experiment: str
+    script: str
+    state: State
+    device: Device
+    goal: dict[str, Any]
+    baseline: dict[str, Any] | None
+    trials: list[dict[str, Any]]
+    gain: _Gain | None
+    patch: str | None
+    note: str | None
+    lang: Lang
+    created_at: datetime
+
+
+def _optimisations(workspace: Workspace) -> list[Optimised]:
+    """The latest finished one of each script and goal on each device, newest first. A gain outranks a later blank."""
+    stored = read_each(workspace.optimizations.glob(f"*/{OPTIMIZATION}"), Optimised, damaged=lambda _: None)
+    done = [one for one in stored if one.state is State.SUCCEEDED and one.trials and one.note]
+    done.sort(key=lambda one: (one.gain is not None, one.created_at))
+    latest = {(one.script, one.experiment, one.goal.get("key"), one.device.name): one for one in done}
+    return sorted(latest.values(), key=lambda one: one.created_at, reverse=True)[:MAX_OPTIMIZATIONS]
+
+
 def order_of(run: Run) -> tuple[datetime, str]:
     return run.started_at or run.created_at, run.id
 
@@ -220,10 +256,11 @@ def memory_blocks(workspace: Workspace, index: Index, render: Render) -> list[Bl
     """Return the blocks of notebook/index.md, if it is needed, and of MEMORY.md, unless there never was a finding."""
     found = [(entry, history.note) for history in index.experiments.values() for entry in history.by_device.values()]
     found.sort(key=lambda pair: pair[0].rank, reverse=True)
-    if not found and not (workspace.memory.is_file() and BEGIN in workspace.memory.read_bytes()):
+    optimised = _optimisations(workspace)
+    if not found and not optimised and not (workspace.memory.is_file() and BEGIN in workspace.memory.read_bytes()):
         return []
     entries = [entry for entry, _ in found] or [e for history in index.experiments.values() for e in history.recent]
-    lang = max(entries, key=lambda entry: entry.order).lang if entries else "en"
+    lang = max(entries, key=lambda entry: entry.order).lang if entries else next((o.lang for o in optimised), "en")
     overflow = workspace.notebook / "index.md"
 
     def text(count: int, detail: int, render: Render = render, page: Path = workspace.memory) -> str:
@@ -237,7 +274,8 @@ def memory_blocks(workspace: Workspace, index: Index, render: Render) -> list[Bl
             for entry, note in found[:count]
         ]
         complete = count == len(found) and detail == HEADLINES
-        body = render("memory.md.j2", page, lang, lines=lines, omitted=len(found) - count, complete=complete)
+        shown = {"omitted": len(found) - count, "complete": complete, "optimizations": optimised}
+        body = render("memory.md.j2", page, lang, lines=lines, **shown)
         return _IMPORT.sub(lambda match: r"\@" if match["at"] else match[0], body)
 
     def too_long(body: str) -> bool:

@@ -84,6 +84,7 @@ async def on_runs_ended(context: Context, runs: Sequence[Run]) -> None:
 def on_run_revised(store: RunStore, run: Run) -> Run:
     """Rewrite every note that shows a run, after it was verified, retracted or restored."""
     from agent.workflows.studies.compare import summary
+    from agent.workflows.studies.optimize import note as optimization
     from agent.workflows.studies.sweep import note
 
     def withdraw_verification(original: Run) -> None:
@@ -95,6 +96,7 @@ def on_run_revised(store: RunStore, run: Run) -> Run:
         notebook = Notebook(store.workspace)
         run = notebook.update_memory(notebook.write_note(run))
     note.renew(store, [run])
+    optimization.renew(store, run)
     for _, comparison in summary.concluded(store, run.id):
         comparison.conclude(store.workspace, comparison.state)
     return run

@@ -11,7 +11,7 @@ def serving(user, service, monkeypatch):
     async def sleep(wait_s):
         server.waits_s.append(wait_s)
 
-    monkeypatch.setattr("agent.interfaces.chat.turn.sleep", sleep)
+    monkeypatch.setattr("agent.workflows.model.client.sleep", sleep)
     with MessagesApi() as server:
         server.waits_s = []
         user.env |= server.env

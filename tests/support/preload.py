@@ -10,7 +10,7 @@ import agent
 
 LIBRARIES = ("asyncssh", "docker", "jinja2.sandbox", "matplotlib.backends.backend_agg", "matplotlib.figure")
 # Few tests use chat and the servers, whose libraries take seconds to import.
-LEFT_OUT = ("agent.__main__", "agent.interfaces.chat", "agent.interfaces.mcp")
+LEFT_OUT = ("agent.__main__", "agent.interfaces.chat", "agent.interfaces.mcp", "agent.workflows.model.client")
 
 
 def product_modules():

@@ -93,6 +93,16 @@ def parse(text: str, hosts: Collection[str], cards: Collection[str] = ()) -> Tri
     )
 
 
+def how_to_optimize(text: str) -> Answer | None:
+    """Answer "optimize" or "优化" where there is no model, since only a model or a program can propose changes."""
+    text = unicodedata.normalize("NFKC", text)
+    if not re.search(r"\boptimi[sz]e\b|[优優]化(?!器)", text, _FLAGS):
+        return None
+    script, *edited = re.findall(r"[\w./-]+\.(?:py|cu|sh)\b", text, re.ASCII) or ["bench.py"]
+    edits = " ".join(f"--edit {name}" for name in edited or ["FILE"])
+    return Answer(message("chat.how_to_optimize", script=script, edits=edits).in_lang(language_of(text)))
+
+
 def _any_of(words: Collection[str]) -> str:
     return "|".join(map(re.escape, sorted(words, key=len, reverse=True)))
 

@@ -1,41 +1,20 @@
-"""The model's turn after one message: its streamed replies, their tool calls, the API's failures, and the retries."""
+"""The model's turn after one message: its replies, and their tool calls."""
 
 import json
-import re
-from asyncio import sleep, to_thread
-from collections import Counter, defaultdict
-from typing import Any
+from asyncio import to_thread
+from contextlib import chdir
 
-import anthropic
-
-from agent.core.errors import HostError, LabError, UsageError
+from agent.core.errors import LabError, UsageError
 from agent.core.events import Progress
 from agent.core.secrets import known_secrets, masked
 from agent.core.settings import load_settings
-from agent.interfaces.chat.conversation import Block, Conversation, text_block, tool_result, without_thinking
+from agent.interfaces.chat.conversation import Conversation
 from agent.interfaces.chat.triggers import EXAMPLES, Answer
-from agent.interfaces.tools import TOOLS, Caller, briefing
+from agent.interfaces.tools import TOOLS, Caller, Effect, briefing
 from agent.service import Service
+from agent.workflows.model.client import NEW_CHAT, ModelClient, Unfinished
+from agent.workflows.model.dialogue import Block, tool_result
 
-TRY_AGAIN = "run `gpu-experiment chat --continue 'try again'`"
-NEW_CHAT = "Start a new chat, which still has MEMORY.md and the runs, or choose a --model with a larger context."
-CHECK_URL = "Set ANTHROPIC_BASE_URL to a server that speaks the Anthropic Messages API, or unset it."
-# An error inside a stream comes after the status 200, and has only its type.
-_STATUSES = {"invalid_request_error": 400, "authentication_error": 401, "billing_error": 402, "permission_error": 403}
-_STATUSES |= {"not_found_error": 404, "request_too_large": 413, "rate_limit_error": 429}
-# These two have no status of their own, and mostly no code.
-_UNPAID = re.compile(r"credit balance|API usage limits|spend_limit", re.IGNORECASE)
-_TOO_LONG = re.compile(r"prompt is too long|context (window|size|length|limit)", re.IGNORECASE)
-
-MAX_TOKENS = 16_000
-_CACHED = {"cache_control": {"type": "ephemeral"}}
-
-RETRY_WAITS_S = (1, 2, 4, 8)
-LONGEST_WAIT_S = 60  # Rate limits are counted by the minute.
-_RESUME = (
-    "(The connection failed after that text, and no tool call that followed it was run. "
-    "The user has read it, so continue from there without repeating it.)"
-)
 _CONTINUE = "Run `gpu-experiment chat --continue 'go on'`"
 _TOKENS = (
     "Tokens: {0[input_tokens]:,} in, {0[cache_read_input_tokens]:,} read from cache, "
@@ -43,128 +22,30 @@ _TOKENS = (
 )
 
 
-class Unfinished(LabError):
-    exit_status = 1
-
-
-def _broken_reply(reason: str) -> HostError:
-    return HostError("model", f"The model's reply was cut off: {reason}", f"Nothing is lost: {TRY_AGAIN}.")
-
-
-def _explain(error: Exception, model: str, has_begun: bool, secrets: list[str]) -> LabError:
-    """Name the cause of a failed request. A `HostError` may pass, and is retried."""
-    if isinstance(error, anthropic.APIStatusError):
-        return _from_status(error, model, _shown(str(error.api_message or error.body or "(nothing)"), secrets))
-    cause = error.__cause__ if isinstance(error, anthropic.APIConnectionError) else None
-    said = _shown(str(cause or "") or str(error) or type(error).__name__, secrets)
-    if has_begun:
-        return _broken_reply(said)
-    if isinstance(error, anthropic.APIConnectionError):
-        hint = f"Check the network, ANTHROPIC_BASE_URL and HTTPS_PROXY, then {TRY_AGAIN}."
-        return HostError("model", f"The API at {error.request.url.host} cannot be reached: {said}", hint)
-    hint = "Check the values of ANTHROPIC_API_KEY, ANTHROPIC_BASE_URL and the proxy variables."
-    return UsageError("model", f"No request could be made to the API: {said}", hint)
-
-
-def _shown(text: str, secrets: list[str]) -> str:
-    """Masked before it is cut, since half a secret is not recognised. A proxy's answer is often a web page."""
-    if text.lstrip().startswith("<"):
-        text = re.sub(r"(?is)<(script|style)\b.*?</\1>|<[^<>]*>", " ", text[:100_000])
-    return " ".join(masked(text, secrets).split())[:400]
-
-
-def _retry_after_s(error: BaseException | None) -> float:
-    asked = error.response.headers.get("retry-after", "") if isinstance(error, anthropic.APIStatusError) else ""
-    return float(asked) if re.fullmatch(r"\d{1,9}(\.\d+)?", asked) else 0
-
-
-def _from_status(error: anthropic.APIStatusError, model: str, said: str) -> LabError:
-    status = _STATUSES.get(str(error.type), 500) if error.response.is_success else error.status_code
-    url, words = error.request.url, f"{error.error_code} {said}"
-
-    def message(cause: str) -> str:
-        return f"{cause}. {url.host} said ({error.type if error.response.is_success else f'HTTP {status}'}): {said}"
-
-    if status == 401:
-        hint = f"Set ANTHROPIC_API_KEY, or else ANTHROPIC_AUTH_TOKEN, to a valid key. These need none: {EXAMPLES}."
-        return UsageError("api_key", message("The API refused the key"), hint)
-    if status == 402 or (status in (400, 403, 429) and _UNPAID.search(words)):
-        hint = f"Add credit or raise the limit on the account's billing page, then {TRY_AGAIN}."
-        return UsageError("billing", message("The account is out of credit, or at its spending limit"), hint)
-    if status == 403:
-        hint = f"Check that the key may use {model}, and that your region and any proxy allow this server."
-        return UsageError("forbidden", message("Access to the API was denied"), hint)
-    if status == 404 and "model" in said.lower() and not url.path.endswith("/v1/v1/messages"):
-        hint = "Choose another with --model, or with `model` in gpu-experiment.toml."
-        return UsageError("model", message(f"The API has no model {model!r} for this key"), hint)
-    if status in (404, 405):
-        doubled = re.search(r"(/v1(/messages)?)/v1/messages$", url.path)
-        hint = f"Remove {doubled[1]} from the end of ANTHROPIC_BASE_URL." if doubled else CHECK_URL
-        return UsageError("base_url", message(f"The server has no Messages API at {url.path}"), hint)
-    if status == 413 or (status == 400 and _TOO_LONG.search(words)):
-        return UsageError("too_long", message("The conversation is too long for the model"), NEW_CHAT)
-    if status == 429:
-        wait = f"{wait_s:.0f} s" if (wait_s := _retry_after_s(error)) >= 1 else "a minute"
-        hint = f"Wait {wait}, then {TRY_AGAIN}."
-        return HostError("rate_limit", message("The account's rate limit was reached"), hint)
-    if status in (408, 409) or status >= 500:
-        return HostError("model", message("The API is not available"), f"Wait a little, then {TRY_AGAIN}.")
-    hint = "Correct what the server names. If that is one of the messages, start a new chat, without --continue."
-    return UsageError("model", message("The API refused the request"), hint)
-
-
-def _is_object(text: str) -> bool:
-    try:
-        return isinstance(json.loads(text), dict)
-    except (ValueError, RecursionError):
-        return False
-
-
-class _Printer:
-    """Prints a reply as it arrives, masked. It waits for whole lines, since half a secret is not recognised."""
-
-    def __init__(self, progress: Progress, secrets: list[str]) -> None:
-        self._progress, self._secrets = progress, secrets
-        self._first_lines = [secret.partition("\n")[0] for secret in secrets if "\n" in secret]
-        self._received = self.printed = ""
-
-    def add(self, piece: str) -> None:
-        self._received += piece
-        if "\n" in piece and not any(line in self._received for line in self._first_lines):
-            self._print(self._received[: self._received.rindex("\n") + 1])
-
-    def end_block(self) -> None:
-        self._received = self._received.removesuffix("\n") + "\n"
-        self._print(self._received)
-
-    def _print(self, text: str) -> None:
-        if text.strip():
-            text = masked(text, self._secrets)
-            self._progress.text(text[len(self.printed) :])
-            self.printed = text
-
-
 class Turn:
-    def __init__(self, service: Service, progress: Progress, conversation: Conversation, lang: str) -> None:
+    def __init__(
+        self, service: Service, progress: Progress, conversation: Conversation, lang: str, model: str | None
+    ) -> None:
         """`service` is limited to what a model may do."""
         self._service, self._progress, self._conversation, self._lang = service, progress, conversation, lang
-        self._texts: list[str] = []
+        self._settings = load_settings(service.workspace)
+        self._model = model or self._settings.model
+        tools = [{"name": t.name, "description": t.description, "input_schema": t.schema} for t in TOOLS.values()]
+        self._client = ModelClient(conversation, self._model, tools, progress)
         self._run_ids: list[str] = []
-        self._usage = Counter[str]()
-        self._malformed: set[str] = set()  # Tool calls whose arguments were not a whole JSON object.
 
-    async def take(self, credentials: dict[str, Any], model: str | None) -> Answer:
-        settings = load_settings(self._service.workspace)
+    async def take(self) -> Answer:
         # Once for each message: a prompt that changed with every run could never be cached.
         self._conversation.brief([briefing.RULES, await to_thread(briefing.situation, self._service.policy)])
         try:
-            await self._converse(credentials, model or settings.model, settings.max_turns)
+            await self._converse(self._settings.max_turns)
         except LabError as error:
             error.message, error.context = self._mask(error.message), (await self._answer()).as_json()
+            error.advice += f" These need none: {EXAMPLES}." if error.kind == "api_key" else ""
             raise
         finally:
-            if self._usage:
-                self._progress.notice(_TOKENS.format(self._usage))
+            if self._client.usage:
+                self._progress.notice(_TOKENS.format(self._client.usage))
         return await self._answer()
 
     def _mask(self, text: str) -> str:
@@ -172,107 +53,37 @@ class Turn:
 
     async def _answer(self) -> Answer:
         runs = [await self._service.status(run_id) for run_id in dict.fromkeys(self._run_ids)]
-        return Answer(self._mask("\n\n".join(self._texts)), runs, dict(self._usage))
+        return Answer(self._mask("\n\n".join(self._client.texts)), runs, dict(self._client.usage))
 
-    async def _converse(self, credentials: dict[str, Any], model: str, max_turns: int) -> None:
+    async def _converse(self, max_turns: int) -> None:
         for _ in range(max_turns):
-            blocks, stop_reason = await self._respond(credentials, model)
-            await self._keep(blocks)
+            calls, stop_reason = await self._client.reply()
             if stop_reason == "model_context_window_exceeded":
                 raise Unfinished("too_long", "The conversation has filled the model's context window.", NEW_CHAT)
-            calls = [block for block in blocks if block["type"] == "tool_use"]
             for call in calls:  # In order: a note cannot be written before its run has ended.
                 await self._call(call, stop_reason)
             if calls or stop_reason == "pause_turn":
                 continue
             if stop_reason == "max_tokens":
                 raise Unfinished("max_tokens", "The reply reached the model's length limit.", f"{_CONTINUE}.")
-            if not self._texts:
+            if not self._client.texts:
                 raise Unfinished("no_reply", "The model ended its turn without any text.", f"{_CONTINUE}.")
             return
         hint = f"{_CONTINUE}, or raise max_turns in gpu-experiment.toml."
         raise Unfinished("max_turns", f"The model was stopped after {max_turns} turns.", hint)
 
-    async def _respond(self, credentials: dict[str, Any], model: str) -> tuple[list[Block], str]:
-        """Get one reply, with retries. Tool calls run only once their reply is whole, so a retry repeats none."""
-        waits_s = list(RETRY_WAITS_S)
-        while True:
-            printer = _Printer(self._progress, known_secrets(self._service.workspace))
-            try:
-                return await self._stream(credentials, model, printer)
-            except HostError as error:
-                if printer.printed:  # It cannot be taken back, and the same request would bring it again.
-                    await self._keep([text_block(printer.printed.rstrip())])
-                    await self._conversation.add("user", [text_block(_RESUME)])
-                asked_s = _retry_after_s(error.__cause__)
-                if not waits_s or asked_s > LONGEST_WAIT_S:
-                    raise
-                wait_s = max(waits_s.pop(0), asked_s)
-                self._progress.notice(f"{error.message}\nTrying again in {wait_s:g} s.")
-                await sleep(wait_s)
-
-    async def _stream(self, credentials: dict[str, Any], model: str, printer: _Printer) -> tuple[list[Block], str]:
-        """Send the conversation. Return the reply's blocks, and why it stopped."""
-        # One cache point after the tools and system prompt, and one that moves with the conversation.
-        *earlier, last = self._conversation.messages
-        request: dict[str, Any] = {
-            "system": [text_block(text) | _CACHED for text in self._conversation.system],
-            "tools": [{"name": t.name, "description": t.description, "input_schema": t.schema} for t in TOOLS.values()],
-            "messages": [*earlier, {**last, "content": [*last["content"][:-1], last["content"][-1] | _CACHED]}],
-        }
-        arguments: defaultdict[int, str] = defaultdict(str)
-        message = None
-        try:
-            # The SDK's own retries would wait in silence, and end once a stream has begun.
-            client = anthropic.AsyncAnthropic(**credentials, max_retries=0)
-            async with client, client.messages.stream(model=model, max_tokens=MAX_TOKENS, **request) as stream:
-                async for event in stream:
-                    message = stream.current_message_snapshot
-                    if event.type == "text":
-                        printer.add(event.text)
-                    elif event.type == "content_block_stop" and event.content_block.type == "text":
-                        printer.end_block()
-                    elif event.type == "content_block_delta" and event.delta.type == "input_json_delta":
-                        arguments[event.index] += event.delta.partial_json
-        except BrokenPipeError:
-            raise
-        except Exception as error:  # A bad URL or proxy, or a broken stream, raises whatever the HTTP library does.
-            raise _explain(error, model, message is not None, known_secrets(self._service.workspace)) from error
-        finally:  # Half a reply is charged too.
-            usage = message.usage.to_dict() if message and message.usage else {}
-            self._usage.update({key: count for key, count in usage.items() if isinstance(count, int)})
-        if message is None and "event-stream" not in (sent := stream.response.headers.get("content-type", "data")):
-            raise UsageError("base_url", f"{stream.response.url.host} sent {sent}, not a model's reply.", CHECK_URL)
-        if message is None or message.stop_reason is None:
-            raise _broken_reply("the server ended the stream early.")
-        if message.stop_reason == "refusal":
-            said = f"The model declined to answer. {getattr(message.stop_details, 'explanation', None) or ''}"
-            raise Unfinished("refusal", said.strip(), "Rephrase it in a new chat, or use the commands.")
-        blocks = [block.to_dict(exclude_none=True, warnings=False) for block in message.content]
-        # The SDK silently completes half a JSON text, and the API would not take back anything but an object.
-        calls = {index: block for index, block in enumerate(blocks) if "input" in block}
-        malformed = [call for at, call in calls.items() if not _is_object(arguments[at] or json.dumps(call["input"]))]
-        for call in malformed:
-            call["input"] = {}
-            self._malformed.add(str(call["id"]))
-        # A call that was repaired is no longer what the thinking after it was signed with.
-        return without_thinking(blocks) if malformed else blocks, message.stop_reason
-
-    async def _keep(self, blocks: list[Block]) -> None:
-        if (text := "".join(block["text"] for block in blocks if block["type"] == "text")).strip():
-            self._texts.append(text)
-        await self._conversation.add("assistant", blocks)
-
     async def _call(self, call: Block, stop_reason: str) -> None:
         name, arguments = call["name"], call["input"]
-        if name in ("run_experiment", "compare_runs") and self._lang == "zh":
+        if name in TOOLS and TOOLS[name].effect is Effect.RUNS and self._lang == "zh":
             arguments = {"lang": "zh", **arguments}
         self._progress.notice(f"→ {name} {self._mask(json.dumps(arguments, ensure_ascii=False))[:150]}")
-        if stop_reason not in ("tool_use", "end_turn") or call["id"] in self._malformed:
+        if stop_reason not in ("tool_use", "end_turn") or call["id"] in self._client.malformed:
             error = UsageError("cut_off", "The arguments were not a whole JSON object.", "Send it again.")
             reply, failed = error.as_json(), True
         else:
-            reply, failed = await TOOLS.answer(Caller(self._service, self._progress), name, arguments)
+            with chdir(self._service.workspace.root):  # The user may have typed in a folder below it.
+                caller = Caller(self._service, self._progress, model=self._model)
+                reply, failed = await TOOLS.answer(caller, name, arguments)
         if "run_id" in reply:
             self._run_ids.append(reply["run_id"])
         if failed:

@@ -42,8 +42,14 @@ def _show_parameters(entries: list[dict[str, Any]]) -> None:
 
 @command
 @click.argument("name")
-def new_command(session: Session, name: str) -> None:
+@click.option("--kernel", is_flag=True, help="Write a kernel, and a harness that checks and times it safely.")
+def new_command(session: Session, name: str, kernel: bool) -> None:
     """Create experiments/NAME.py from a template, as a start for an experiment of your own."""
-    path = new_experiment(session.workspace, name)
+    path = new_experiment(session.workspace, name, kernel)
     text = f"Wrote {os.path.relpath(path)}. Run it with: gpu-experiment run {path.stem}"
-    session.show({"name": path.stem, "path": session.workspace.relative(path)}, lambda: click.echo(text))
+    wrote = {"name": path.stem, "path": session.workspace.relative(path)}
+    if kernel:
+        wrote["kernel"] = session.workspace.relative(path.with_stem(f"{path.stem}_kernel"))
+        terms = f"--edit {session.path(wrote['kernel'])} --goal kernel_us --same kernel_error=1e-5"
+        text += f"\nTo have its kernel improved: gpu-experiment optimize {path.stem} {terms}"
+    session.show(wrote, lambda: click.echo(text))

@@ -7,7 +7,7 @@ import click
 
 from agent.core.errors import LabError
 from agent.core.messages import in_lang, marked
-from agent.core.run import Agreement, State, money
+from agent.core.run import Agreement, Finding, State, money
 from agent.core.text import counted
 from agent.interfaces.cli.options import given, host_option, pairs, run_id_argument, spec_options
 from agent.interfaces.cli.output import MAX_SHOWN, caution, labelled, next_step, say, say_omitted, table
@@ -17,15 +17,17 @@ from agent.notes.render import both_figures, figure
 from agent.workflows.studies.batch import Batch
 from agent.workflows.studies.compare.record import Comparison
 from agent.workflows.studies.study import RESUME_HINT, StudyStopped
+from agent.workflows.studies.sweep.grid import Point
 from agent.workflows.studies.sweep.note import columns
 from agent.workflows.studies.sweep.results import Sweep, finding_of
 from gpuexp.signature import as_typed
+from gpuexp.units import quantity
 
 T = TypeVar("T")
 _STILL_RUNNING = "{} queued or running. To wait for the results, type the same command without --detach or --fresh."
 
 
-async def _follow(
+async def follow(
     session: Session, kind: str, study: Awaitable[T], show: Callable[[Session, T], None], fresh: bool = False
 ) -> T:
     """Run a study and print its result. If it stops early, print what it has so far, and say how to resume."""
@@ -52,7 +54,7 @@ def _show_cost_and_note(session: Session, result: Sweep | Comparison) -> None:
 
 async def run_batch(session: Session, options: dict[str, Any], detach: bool) -> int:
     study = session.service.run_group(**options, detach=detach, progress=session.progress)
-    batch = await _follow(session, "batch", study, _show_batch, "fresh" in options)
+    batch = await follow(session, "batch", study, _show_batch, "fresh" in options)
     return int(bool(batch.failed))
 
 
@@ -83,39 +85,53 @@ def _axes(context: click.Context, option: click.Parameter, typed: tuple[str, ...
 @command
 @click.argument("experiment", metavar="[NAME|FILE]", required=False)
 @click.argument("arguments", metavar="[-- ARGS]", nargs=-1)
-@click.option("--set", "parameters", metavar="K=V1,V2", multiple=True, callback=_axes, help="The values to try.")
+@click.option(
+    "--set", "parameters", metavar="K=V1,V2", multiple=True, callback=_axes, help="Values, or a range to search."
+)
 @click.option("--host", metavar="H1,H2", help="Run each point on whichever of these hosts is free.")
 @click.option("--each-host", is_flag=True, help="Run every point on every host instead.")
 @click.option("--gpus", metavar="1,2,4", help="Numbers of GPUs to try, to see how well it scales.")
 @click.option("--best", metavar="KEY[:min|max]", help="The finding by which to rank the points.")
+@click.option("--trials", metavar="N", type=int, help="Search this many points instead of running them all.")
+@click.option("--sampler", type=click.Choice(["tpe", "random"]), help="Optuna's sampler for a search. Default: tpe.")
+@click.option("--seeds", metavar="N", type=int, help="Run each point with N seeds, and rank by the mean.")
+@click.option("--stop-early", is_flag=True, help="Stop a point whose series is behind most finished ones.")
+@click.option("--at-once", metavar="N", type=int, help="Slurm: the most jobs at a time. Default: 64; 4 in a search.")
 @click.option("--fresh", is_flag=True, help="Also rerun the points that have already succeeded.")
 @click.option("--cancel", is_flag=True, help="Stop this sweep's queued and running points.")
 @click.option("--dry-run", is_flag=True, help="Only list the points, without connecting.")
 @click.option("--detach", is_flag=True, help="Queue the points and return. Repeat without it to collect them.")
 @spec_options(without="parameters gpus resume profile")
 async def sweep_command(session: Session, **typed: Any) -> int:
-    """Run every combination of some settings, and write one note with the best. Each combination is a point.
+    """Run every combination of some settings, or search among them, and write one note with the best point.
 
     Repeat the command to resume a sweep. A plain script gets --set lr=0.1 as --lr 0.1, or in place of {lr} in its
-    arguments, --env or --command.
+    arguments, --env or --command. A search also takes the ranges float(A,B), log(A,B), int(A,B) and logint(A,B).
 
     \b
       sweep train.py --set lr=1e-4,3e-4 --set batch=16,32 --best val_loss:min
+      sweep train.py --set 'lr=log(1e-5,1e-1)' --set 'layers=int(2,12)' --trials 40
     """
     if list(typed["arguments"]) != session.after_dashes:  # Most often `--set lr=1, 2`.
         raise click.UsageError("Write values with no spaces between them, and a script's arguments after two dashes.")
     study = session.service.sweep(**given(typed), progress=session.progress)
     show = _show_sweep_plan if typed["dry_run"] else _show_sweep
-    sweep = await _follow(session, "sweep", study, show, typed["fresh"])
-    return int(bool(sweep.failed) and not (typed["dry_run"] or typed["cancel"]))
+    sweep = await follow(session, "sweep", study, show, typed["fresh"])
+    is_answered = typed["trials"] and sweep.best and not sweep.points_left  # A search expects some points to fail.
+    return int(bool(sweep.failed) and not (typed["dry_run"] or typed["cancel"] or is_answered))
+
+
+def _with_spread(sweep: Sweep, point: Point, finding: Finding) -> str:
+    spread = sweep.spread(point, finding)
+    return figure(finding) + ("" if spread is None else f" ± {quantity(spread, finding.unit)}")
 
 
 def _show_points(sweep: Sweep) -> None:
     keys, rows = [finding.key for finding in columns(sweep)[:3]], []
-    for point, run in sweep.rows:
+    for point, run in sweep.sorted_rows:
         findings = [finding_of(run, key) if run and run.has_results else None for key in keys]
-        values = [*map(as_typed, point.axes.values()), *(one and figure(one) for one in findings)]
-        where = [run.state, run.device.name, run.id[-8:]] if run else ["not run", None, None]
+        values = [*map(as_typed, point.axes.values()), *(one and _with_spread(sweep, point, one) for one in findings)]
+        where = [sweep.state_of(run), run.device.name, run.id[-8:]] if run else ["not run", None, None]
         rows.append([*values, *where, cost_of(run)])
     say()
     table([*sweep.record.points[0].axes, *keys, "state", "device", "run", "cost"], rows)
@@ -124,8 +140,10 @@ def _show_points(sweep: Sweep) -> None:
 
 def _show_sweep_plan(session: Session, sweep: Sweep) -> None:
     _show_points(sweep)
-    left = len(sweep.rows) - len(sweep.done) - sum(not run.ended for run in sweep.runs.values())
-    say(f"This would start {left} of {counted(len(sweep.rows), 'point')} on {', '.join(sweep.record.hosts)}.")
+    record = sweep.record
+    total, each = max(len(record.points), record.trials or 0), f", {len(record.seeds)} runs each" * bool(record.seeds)
+    left = total - sum(bool(run and (record.has_answer(run) or not run.ended)) for _, run in sweep.rows)
+    say(f"This would start {left} of {counted(total, 'point')}{each} on {', '.join(record.hosts)}.")
     for host, price in sweep.prices.items():
         labelled("Cost", f"{price:g} an hour on {host}")
     say("To see what one point sends, and whether it fits, use `run --dry-run`.")
@@ -135,11 +153,17 @@ def _show_sweep(session: Session, sweep: Sweep) -> None:
     _show_points(sweep)
     for label, error in sweep.errors.items():
         say(f"{label}: {error}", fg="red")
-    earlier = f", {len(sweep.earlier)} of them earlier" if sweep.earlier else ""
+    before = sum(set(sweep.record.keys(point)) <= set(sweep.earlier) for point in sweep.record.points)
+    earlier = f", {before} of them earlier" if before else ""
+    if stopped := sum(map(sweep.record.was_stopped, sweep.runs.values())):
+        earlier += f", and {stopped} stopped early"
     if sweep.errors or any(run.ended for run in sweep.runs.values()):
         say(f"{len(sweep.done)} of {counted(len(sweep.rows), 'point')} succeeded{earlier}.")
     for gap in sweep.gaps[:10]:
-        caution(f"At {gap.point.label}, {gap.key} {'is NaN or infinite' if gap.not_finite else 'was not reported'}.")
+        what = "is NaN or infinite" if gap.not_finite else "diverged" if gap.ran_away else "was not reported"
+        caution(f"At {gap.point.label}, {gap.key} {what}.")
+    if sweep.ignores_seed:
+        caution("Every seed gave the same value. Read GPU_EXPERIMENT_SEED, or put {seed} in the script's arguments.")
     _show_best(sweep)
     for curve in sweep.scaling:
         shares = (marked(f"{s.efficiency:.0%} at {s.run.total_gpus}", s.host_bound) for s in curve.steps[1:])
@@ -149,9 +173,11 @@ def _show_sweep(session: Session, sweep: Sweep) -> None:
     _show_cost_and_note(session, sweep)
     if running := sum(not run.ended for run in sweep.runs.values()):
         say(_STILL_RUNNING.format(running))
-    elif len(sweep.done) < len(sweep.rows):
+    elif sweep.record.trials and sweep.failed and not sweep.done:
+        next_step("The search has stopped, since no point succeeds. To see why: gpu-experiment logs last")
+    elif sweep.points_left or not all(sweep.record.has_answer(run) for _, run in sweep.rows):
         say("To run the others, type the same command without --cancel or --fresh.")
-    elif len(sweep.earlier) == len(sweep.rows):
+    elif before == len(sweep.rows):
         say("Every point had already succeeded. To run them again, add --fresh.")
 
 
@@ -159,11 +185,12 @@ def _show_best(sweep: Sweep) -> None:
     best, by = sweep.best, sweep.objective
     if best and by:
         extreme = "highest" if by.better == "higher" else "lowest"
-        text = f"{best.point.label}, with the {extreme} {by.key}: {figure(best.finding)}"
+        text = f"{best.point.label}, with the {extreme} {by.key}: {_with_spread(sweep, best.point, best.finding)}"
         labelled("Best", text, fg="green", bold=True)
         if len(sweep.best_by_device) > 1:
             caution("The points ran on different devices. The note has the best point on each.")
-        say(f"Each point ran only once, so this may be noise. To check: {sweep.confirm or 'add --fresh'}")
+        evidence = f"had {len(sweep.record.seeds)} seeds" if sweep.record.seeds else "ran only once"
+        say(f"Each point {evidence}, so this may be noise. To check: {sweep.confirm or 'add --fresh'}")
     elif by and len(sweep.ranking) > 1:
         say(f"No point is best: all have the same {by.key}.")
     elif sweep.done and not by:
@@ -213,14 +240,14 @@ async def compare_command(session: Session, words: tuple[str, ...], margin: tupl
     margin_pct = margins.pop("").removesuffix("%") if "" in margins else None
     options = given(typed | {"arguments": session.after_dashes, "margin_pct": margin_pct, "margins": margins})
     study = session.service.compare(*sides, **options, progress=session.progress)
-    found = await _follow(session, "comparison", study, _show_comparison, typed["fresh"])
+    found = await follow(session, "comparison", study, _show_comparison, typed["fresh"])
     return int(found.state is not State.SUCCEEDED or any(entry.regressed for entry in found.findings))
 
 
 async def run_repeatedly(session: Session, options: dict[str, Any]) -> int:
     """Run `run --repeat`, for which a slower variant is an answer and not a failure."""
     study = session.service.repeat(**options, progress=session.progress)
-    found = await _follow(session, "comparison", study, _show_comparison, "fresh" in options)
+    found = await follow(session, "comparison", study, _show_comparison, "fresh" in options)
     return int(found.state is not State.SUCCEEDED)
 
 
@@ -271,7 +298,7 @@ def _show_comparison_advice(found: Comparison) -> None:
 async def verify_command(session: Session, run_id: str, **options: Any) -> int:
     """Repeat a run with its stored code and settings. Exit with 1 if a finding does not reproduce."""
     study = session.service.verify(run_id, **options, progress=session.progress)
-    done = await _follow(session, "verification", study, _show_verification)
+    done = await follow(session, "verification", study, _show_verification)
     return int(done["verdict"] == "differs" or done["state"] != State.SUCCEEDED)
 
 

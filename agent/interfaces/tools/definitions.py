@@ -2,7 +2,8 @@
 
 import asyncio
 from contextlib import suppress
-from typing import Any, Literal
+from functools import partial
+from typing import Literal
 
 from pydantic import Field
 
@@ -10,13 +11,13 @@ from agent.core.run import Run
 from agent.core.settings import Lang, Strict
 from agent.core.spec import RunSpec
 from agent.interfaces.tools import replies
-from agent.interfaces.tools.files import find_file, read_piece, save_draft
+from agent.interfaces.tools.files import find_file, read_piece, readable_files, save_draft
 from agent.interfaces.tools.registry import Caller, Effect, Registry
 from agent.interfaces.tools.replies import ToolReply
 from agent.notes.search import MAX_HITS
 
 TOOLS = Registry()
-_REPLY_S = 5  # Kept back from a deadline, to say how far a comparison has come.
+_REPLY_S = 5  # Kept back from a deadline, to say how far a study has come.
 
 
 class Page(Strict):
@@ -65,6 +66,9 @@ class FetchArguments(OfRun):
 
 
 class RunArguments(RunSpec, OfScript):
+    patch: str | None = Field(
+        default=None, description="A unified diff of any of the project's files, for this run only."
+    )
     wait_s: float | None = Field(default=None, ge=0, description="Return after this long; the run continues.")
 
 
@@ -103,25 +107,25 @@ class AnalyzeArguments(Part):
     run_id: str | None = None
 
 
-class CompareArguments(Part, OnHost):
-    a: str = Field(description='The baseline: a run id, or an experiment or file, as in "NAME n=1" or "x.py --n 1".')
-    b: str = Field(description="What is judged against it, in the same form.")
-    parameters: dict[str, Any] = Field(default={}, description="For both sides.")
-    parameters_a: dict[str, Any] = {}
-    parameters_b: dict[str, Any] = {}
-    findings: list[str] = Field(default=[], description="Judge only these keys, which may save runs.")
-    better: dict[str, Literal["higher", "lower"]] = Field(default={}, description="For keys that do not say.")
-    margin_pct: float | None = Field(default=None, description="A smaller difference is the same. Default: 2.")
-    size: Literal["quick", "full"] | None = None
-    gpus: int | None = None
-    timeout_s: float | None = Field(default=None, description="For each process.")
-    lang: Lang | None = None
-    wait_s: float | None = Field(default=None, ge=0, description="Return after this long; call again to resume.")
+class FilesArguments(Page):
+    path: str = Field(default=".", description="A folder in the workspace.")
+
+
+class ForgetArguments(OfRun):
+    undo: bool = False
 
 
 class SearchArguments(Page):
     text: str = Field(description="A few words, in English or Chinese.")
     limit: int = Field(default=5, ge=1, le=20)
+
+
+def wait_s_of(caller: Caller, asked_s: float | None) -> float | None:
+    """How long a study may go on in one call."""
+    if not caller.deadline_s:
+        return asked_s
+    longest_s = max(caller.deadline_s - _REPLY_S, caller.deadline_s / 2)
+    return longest_s if asked_s is None else min(asked_s, longest_s)
 
 
 async def _wait_up_to(caller: Caller, run_id: str, seconds: float | None) -> Run:
@@ -155,11 +159,12 @@ async def push_script(caller: Caller, args: PushArguments) -> ToolReply:
 async def run_experiment(caller: Caller, args: RunArguments) -> ToolReply:
     """All six steps: check, push, run, fetch, write the note, update MEMORY.md. Spends GPU time, and each
     call is a new run. Returns the run's id, state, findings and advice; if it is still running, call run_status.
-    Like `source`, a `command`, `setup` or `env` runs only where the user allows."""
+    Like `source`, a `patch`, `command`, `setup` or `env` runs only where the user allows."""
     caller.service.policy.require_asked()
     options = args.model_dump(include=set(RunSpec.model_fields), exclude_unset=True)
     name = await args.saved(caller)
-    run = await caller.service.run(name, args.host, **options, detach=True, progress=caller.progress)
+    start = caller.service.run if args.patch is None else partial(caller.service.try_patch, patch=args.patch)
+    run = await start(name, host=args.host, **options, detach=True, progress=caller.progress)
     return replies.of_run(await _wait_up_to(caller, run.id, args.wait_s))
 
 
@@ -256,17 +261,18 @@ async def analyze(caller: Caller, args: AnalyzeArguments) -> ToolReply:
     return replies.part_of(found, args.part, args.offset) if args.part else replies.of_analysis(found)
 
 
-@TOOLS.add(Effect.RUNS)
-async def compare_runs(caller: Caller, args: CompareArguments) -> ToolReply:
-    """Is B really better than A? For each finding: the ratio B/A, its interval, and better, worse, same or unclear.
-    Two stored runs are free, but get only a ratio and what differed. Two experiments, files or parameter sets spend
-    GPU time on 12 or 36 runs. Never repeat one to get another verdict."""
-    options = args.model_dump(exclude={"a", "b", *Part.model_fields}, exclude_unset=True)
-    if caller.deadline_s:
-        longest_s = max(caller.deadline_s - _REPLY_S, caller.deadline_s / 2)
-        options["wait_s"] = longest_s if args.wait_s is None else min(args.wait_s, longest_s)
-    found = await caller.service.compare(args.a, args.b, progress=caller.progress, **options)
-    return replies.part_of(found.as_json(), args.part, args.offset) if args.part else replies.of_comparison(found)
+@TOOLS.add(Effect.READS)
+async def list_files(caller: Caller, args: FilesArguments) -> ToolReply:
+    """The project's files that you may read, shallow first, with their sizes in bytes. Free."""
+    files = await asyncio.to_thread(readable_files, caller.service.workspace, args.path)
+    step = "Call read with a file's path. A name that ends in / is a folder that is left out; list it by its path."
+    return replies.page("files", files, args.offset, next=step, total=len(files))
+
+
+@TOOLS.add(Effect.REPLACES)
+async def forget_run(caller: Caller, args: ForgetArguments) -> ToolReply:
+    """Retract a run whose findings are wrong, from its notes and MEMORY.md. Nothing is deleted."""
+    return replies.of_run(await caller.service.forget(args.run_id, undo=args.undo, progress=caller.progress))
 
 
 @TOOLS.add(Effect.READS)

@@ -1,8 +1,13 @@
 """The files that tools touch: pieces of a log, note or file to read, and the source that a model writes."""
 
 import json
+import os
 import re
+from collections import deque
+from contextlib import suppress
+from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from agent.core import catalog
 from agent.core import text as logs
@@ -15,10 +20,11 @@ from agent.core.secrets import MAX_SEARCHED_BYTES, as_printed, find, hide, known
 from agent.core.store import RunStore
 from agent.core.workspace import Workspace
 from agent.interfaces.tools.replies import ToolReply, of_text
-from agent.runs.policy import Policy
+from agent.runs.policy import ModelPolicy, Policy
+from agent.runs.upload.withheld import Excludes, top_of
 
 PIECE_CHARS = 3000  # As JSON. MCP sends a reply twice, as text and as structure, and both together should stay short.
-MAX_NAMED = 20
+MAX_NAMED, MAX_LISTED = 20, 1000
 MARGIN_BYTES = 2**14  # More than any secret with its name.
 
 
@@ -106,6 +112,28 @@ def _of_workspace(policy: Policy, name: str | None) -> Path:
     if "/" in name or "." in name:
         raise UsageError("not_found", f"The workspace has no file {name}.", "Paths start at the workspace's root.")
     return policy.find(name).path
+
+
+def readable_files(workspace: Workspace, folder: str) -> list[dict[str, Any]]:
+    """List a folder for anyone as for a model. Below it, what git ignores and the notebook are only named."""
+    policy, root = ModelPolicy(workspace), workspace.root.resolve()
+    if not (top := policy.inside(folder)).is_dir():
+        raise UsageError("not_found", f"The workspace has no folder {folder}.", "Paths start at the workspace's root.")
+    found, pending, excludes = list[dict[str, Any]](), deque([top]), Excludes(top_of(root, workspace), opened=top)
+    while pending:
+        if len(found) >= MAX_LISTED:
+            return found + [{"path": f"{path.relative_to(root).as_posix()}/"} for path in pending]
+        for path in sorted(islice(pending.popleft().iterdir(), MAX_LISTED * 10)):
+            with suppress(UsageError, OSError):
+                name, is_folder = path.relative_to(root).as_posix(), policy.inside(path).is_dir()
+                is_apart = path.is_symlink() or name == "notebook" or (path / "pyvenv.cfg").exists()
+                if not is_folder:
+                    found.append({"path": name, "bytes": path.stat().st_size})
+                elif is_apart or excludes.rule(path, True) or not os.access(path, os.R_OK | os.X_OK):
+                    found.append({"path": f"{name}/"})
+                else:
+                    pending.append(path)
+    return found
 
 
 def save_draft(workspace: Workspace, name: str, source: str) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from inspect import getdoc
-from typing import Any, get_type_hints
+from typing import Any, Literal, get_type_hints
 
 from pydantic_core import to_jsonable_python
 
@@ -15,10 +15,15 @@ from agent.core.events import Progress
 from agent.core.placeholders import names_in
 from agent.core.secrets import known_secrets, masked
 from agent.core.settings import Strict, validate
+from agent.core.spec import RunSpec
 from agent.interfaces.tools.replies import ToolReply, of_run
 from agent.service import Json, Service
 
 _TRANSLATIONS = {"question_zh", "title_zh", "text_zh", "reason_zh", "action_zh"}
+_FOR_ONE_RUN = {"command", "resume", "profile", "name", "why", "keep", "stall_minutes"}
+# A call that passes one of these limits is told so.
+_LIMITS = {"maxLength", "maxItems", "maxProperties", "exclusiveMaximum", "patternProperties"}
+_PLAIN = [("pattern", r"^[^\x00]*$"), ("default", {}), ("default", ""), ("default", False)]
 
 
 @dataclass(frozen=True)
@@ -29,6 +34,7 @@ class Caller:
     progress: Progress = field(default_factory=Progress)
     deadline_s: float | None = None
     max_chars: int = 7000
+    model: str | None = None  # That of a chat, which its optimisations then use too.
 
 
 class Effect(Enum):
@@ -40,6 +46,8 @@ class Effect(Enum):
     RUNS = auto()  # It starts a script, which can do whatever its account can.
 
 
+# How much a schema says of the options of a run. Only run_experiment describes them.
+RunOptions = Literal["described", "names", "none"]
 Handler = Callable[[Caller, Any], Awaitable[ToolReply]]
 
 
@@ -50,10 +58,17 @@ class Tool:
     arguments: type[Strict]
     handler: Handler
     effect: Effect
+    run_options: RunOptions = "described"
 
     @property
     def schema(self) -> Json:
-        return dict(_lean(self.arguments.model_json_schema()))
+        schema = dict(_lean(self.arguments.model_json_schema()))
+        own = self.arguments.__annotations__
+        for name in (name for name in RunSpec.model_fields if name not in own and self.run_options != "described"):
+            option = schema["properties"].pop(name)
+            if self.run_options == "names" and name not in _FOR_ONE_RUN:
+                schema["properties"][name] = {key: option[key] for key in ("type", "items") if key in option}
+        return schema | {"additionalProperties": self.run_options == "none"}
 
     async def call(self, caller: Caller, arguments: object) -> Json:
         if not isinstance(arguments, dict):
@@ -79,12 +94,12 @@ class Tool:
 
 
 class Registry(dict[str, Tool]):
-    def add(self, effect: Effect) -> Callable[[Handler], Handler]:
+    def add(self, effect: Effect, run_options: RunOptions = "described") -> Callable[[Handler], Handler]:
         """Register a function: its docstring describes the tool, and its `args` annotation is the schema."""
 
         def register(handler: Handler) -> Handler:
             name, description = handler.__name__, " ".join((getdoc(handler) or "").split())
-            self[name] = Tool(name, description, get_type_hints(handler)["args"], handler, effect)
+            self[name] = Tool(name, description, get_type_hints(handler)["args"], handler, effect, run_options)
             return handler
 
         return register
@@ -146,4 +161,5 @@ def _lean(schema: Any) -> Any:
     options = [option for option in schema.get("anyOf", ()) if option != {"type": "null"}]
     if len(options) == 1:
         schema = {key: value for key, value in schema.items() if key != "anyOf"} | options[0]
-    return {key: _lean(value) for key, value in schema.items() if key != "title" and value not in (None, [])}
+    useful = {key: value for key, value in schema.items() if key not in _LIMITS and (key, value) not in _PLAIN}
+    return {key: _lean(value) for key, value in useful.items() if key != "title" and value not in (None, [])}

@@ -79,6 +79,8 @@ def of_run(run: Run, files: list[str] | None = None) -> ToolReply:
         step = "It did not succeed, so it has no findings. See `advice`, and call read for the log."
     elif run.retracted:
         step = "Its findings have been retracted. Do not rely on them."
+    elif run.source.patched:
+        step = "It ran with a patch, so MEMORY.md is unchanged. One run shows no gain: compare_runs or optimize does."
     elif run.part_of:
         step = f"It is one run of {run.part_of}, whose note has the results; search_notebook finds that note."
     elif not run.remembered:

@@ -133,6 +133,9 @@ def apply_fixes(found: Inspection) -> tuple[list[str], str | None]:
             save_index(store, now.index)
         for path in wrong.intersection(now.comparisons):
             now.comparisons[path].save(workspace)
+        for path in wrong.intersection(now.optimizations):
+            now.optimizations[path].save(workspace)
+            others.add(workspace.memory)
         notebook.write((block for block in now.blocks(notebook) if block.path in others), without_dead_links)
         for path in wrong.intersection(found.links_only):
             write_block(path, without_dead_links(old[path], path))

@@ -13,17 +13,19 @@ from typing import Self
 from urllib.parse import unquote
 
 from agent.core.errors import UsageError
-from agent.core.run import Run
+from agent.core.run import Run, State
 from agent.core.store import RunStore, read_stored
 from agent.core.text import excerpt
 from agent.core.workspace import Workspace
 from agent.notes.blocks import END, LOADED_BYTES, LOADED_LINES, STAMP, Block, Render, as_written, read_block
 from agent.notes.changes import changed_since
-from agent.notes.memory import Entry, Index
+from agent.notes.memory import OPTIMIZATION, Entry, Index
 from agent.notes.notebook import Notebook
 from agent.notes.render import figure, renderer
 from agent.workflows.studies.compare.record import RECORD, Comparison
 from agent.workflows.studies.compare.summary import concluded, up_to_date
+from agent.workflows.studies.optimize import note as optimization_note
+from agent.workflows.studies.optimize.record import Optimization
 from agent.workflows.studies.sweep import note as sweep_note
 
 # Fenced blocks, escapes and code spans are matched too, so that what looks like a link inside them is passed over.
@@ -138,9 +140,13 @@ class CachingStore(RunStore):
 
 
 def notebook_files(workspace: Workspace, pattern: str) -> list[Path]:
-    """Return the matching files in the notebook's folders, other than runs and templates."""
-    folders = (folder for folder in workspace.notebook.glob("*/") if folder.name not in ("runs", "templates"))
-    return [path for folder in folders for path in folder.rglob(pattern)]
+    """Return the matching files in the notebook's folders, other than runs, templates and copies of code."""
+    others = ("runs", "templates", workspace.optimizations.name)
+    folders = (folder for folder in workspace.notebook.glob("*/") if folder.name not in others)
+    return [
+        *(path for folder in folders for path in folder.rglob(pattern)),
+        *workspace.optimizations.glob(f"*/{pattern}"),
+    ]
 
 
 class Inspection:
@@ -161,6 +167,13 @@ class Inspection:
             self.comparisons[path := self.workspace.comparisons / due.id / RECORD] = due
             if not stored.agrees_with(due):
                 self._wrong("mismatch", path, "This comparison does not match its stored runs.")
+        self.optimizations: dict[Path, Optimization] = {}  # The same, for those that are not being written to.
+        for had in optimization_note.stored(self.workspace, partial(self._error, "notebook/optimizations")):
+            if had.note and had.state is not State.RUNNING:
+                path = had.folder(self.workspace) / OPTIMIZATION
+                gain = self.optimizations.setdefault(path, optimization_note.as_its_runs_give(had, store)).gain
+                if (gain and gain.cells) != (had.gain and had.gain.cells):
+                    self._wrong("mismatch", path, "This optimisation's gain does not match its stored runs.")
         self.edited = [r for r in self.runs.values() if r.seal not in (None, r.findings_digest) and not r.retracted]
         for run in self.edited:
             hint = f"Try `gpu-experiment audit --fix`. If that fails, restore the file, or use `forget {run.id}`."
@@ -192,7 +205,10 @@ class Inspection:
                 yield block
         yield from notebook.memory_blocks(self.index)
         yield from (sweep_note.block(self.workspace, sweep, notebook.drawing) for sweep in self._sweeps)
-        blocks = (comparison.block(self.workspace) for comparison in self.comparisons.values())
+        blocks = [comparison.block(self.workspace) for comparison in self.comparisons.values()]
+        blocks += [
+            optimization_note.block(self.workspace, one, notebook.drawing) for one in self.optimizations.values()
+        ]
         yield from (block for block in blocks if block.path.exists())
 
     def _has_only_its_record(self, run_id: str) -> bool:

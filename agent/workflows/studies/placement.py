@@ -72,10 +72,11 @@ class Placement:
             return [same]
         return sorted(hosts, key=lambda host: self._load(host) / max(self._hosts[host].total, 1))
 
-    def has_room(self, host: str, trial: Trial) -> bool:
+    def has_room(self, host: str, trial: Trial, most_queued: int | None) -> bool:
         if self._hosts[host].is_counted:
             return self._hosts[host].need(trial.spec.gpus) <= self._hosts[host].free
-        return not self._parallel or sum(run.host == host for run in self.running.values()) < MAX_QUEUED
+        queued = sum(run.host == host for run in self.running.values())
+        return not self._parallel or queued < min(most_queued or MAX_QUEUED, MAX_QUEUED)
 
     def take(self, trial: Trial, run: Run) -> None:
         self.running[trial.key] = run

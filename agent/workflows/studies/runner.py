@@ -97,13 +97,13 @@ class _Runner:
                 await self._rehearse()
             if self._detach:
                 await asyncio.gather(*self._followers)
-            await self._start_waiting()
+            await self._fill_hosts(trials[0])
             while self._followers:
-                timeout_s = LOOK_AGAIN_S if self._waiting else None
+                timeout_s = LOOK_AGAIN_S if self._waiting or study.has_further_trials else None
                 ended, _ = await asyncio.wait(self._followers, timeout=timeout_s, return_when=asyncio.FIRST_COMPLETED)
                 self._followers -= ended
                 await asyncio.gather(*ended)
-                await self._start_waiting()
+                await self._fill_hosts(trials[0])
         finally:
             for follower in self._followers:
                 follower.cancel()
@@ -137,12 +137,27 @@ class _Runner:
             else:
                 self._progress.step("check", check.summary(prepared.survey, host))
 
+    async def _fill_hosts(self, like: Trial) -> None:
+        """Further trials are asked for only once they can start, so that they rest on all the results there are."""
+        study, placement = self._study, self._placement
+        await study.review()
+        await self._start_waiting()
+        while study.has_further_trials and not self._waiting:
+            await placement.count_free_gpus([like])
+            if not any(placement.has_room(host, like, study.most_queued) for host in placement.candidates(like)):
+                return
+            self._waiting = await study.further_trials()
+            if not self._waiting:
+                return
+            await self._start_waiting()
+
     async def _start_waiting(self) -> None:
         await self._placement.count_free_gpus(self._waiting)
         for may_queue in (False, True):  # If others hold every GPU, one trial takes a place in the host's queue.
             for trial in list(self._waiting):
                 for host in self._placement.candidates(trial):
-                    if self._placement.has_room(host, trial) or (may_queue and not self._placement.running):
+                    has_room = self._placement.has_room(host, trial, self._study.most_queued)
+                    if has_room or (may_queue and not self._placement.running):
                         await self._start(trial, host)
                         if trial not in self._waiting:
                             break
@@ -203,7 +218,7 @@ class _Runner:
             await handle.refresh()
         if not self._detach and not handle.run.ended:
             async with asyncio.timeout_at(self._deadline):
-                await handle.wait()
+                await self._study.follow(handle)
         await publish.publish(handle)
 
     @contextmanager

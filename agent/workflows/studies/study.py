@@ -13,6 +13,7 @@ from agent.core.run import Run, State
 from agent.core.spec import RunSpec
 from agent.core.text import counted
 from agent.runs.context import Context
+from agent.runs.handle import RunHandle
 from agent.runs.prepare import Prepared, Program, prepare
 from agent.workflows.studies.inputs import Edits, Inputs
 
@@ -61,6 +62,27 @@ class Study(ABC):
     async def next_trials(self) -> list[Trial]:
         """Return the trials to run now. One whose run is unfinished is resumed. An empty list ends the study."""
 
+    async def further_trials(self) -> list[Trial]:
+        """Return trials that depend on the results so far. A parallel study is asked whenever a host has room."""
+        return []
+
+    @property
+    def has_further_trials(self) -> bool:
+        return False
+
+    @property
+    def most_queued(self) -> int | None:
+        """How many trials may be sent to one cluster at a time, if fewer than it would take."""
+        return None
+
+    async def review(self) -> None:
+        """Called before further trials start. Raise an error to start none."""
+        return
+
+    async def follow(self, handle: RunHandle) -> None:
+        """Wait for a run's end."""
+        await handle.wait()
+
     def hosts_of_series(self) -> dict[str, str]:
         """Return the host on which each series has run so far."""
         return {}
@@ -93,6 +115,10 @@ class Checklist(Study):
     @abstractmethod
     def stored_members(self) -> dict[str, str]: ...
 
+    def is_done(self, key: str) -> bool:
+        """Whether a trial need not run again."""
+        return succeeded(self.runs.get(key))
+
     async def edited_meanwhile(self) -> Edits:
         """Return the trials whose inputs were edited after they started, of those that an earlier call left running."""
         return await self._edited(among=self._resumed)
@@ -121,17 +147,17 @@ class Checklist(Study):
         """After an edit there is a second pass, but no third, since a file may change all the time."""
         self._passes += 1
         if self._passes == 1:
-            return [trial for trial in self.trials if not succeeded(self.runs.get(trial.key))]
+            return [trial for trial in self.trials if not self.is_done(trial.key)]
         edits = await self.edited_meanwhile()
-        cancelled = any(run.state is State.CANCELLED for run in self.runs.values())
+        cancelled = any(run.state is State.CANCELLED and not self.is_done(key) for key, run in self.runs.items())
         again = self._passes == 2 and not self.stopped and not cancelled
         self._drop_edited(edits, again)
         return [trial for trial in self.trials if again and trial.key in edits]
 
     async def _edited(self, among: set[str]) -> Edits:
-        """Compare the successful runs among these ids with what a new run would be given."""
+        """Compare the finished runs among these ids with what a new run would be given."""
         inputs = Inputs(self.context)
-        done = [one for one in self.trials if succeeded(self.runs.get(one.key)) and self.runs[one.key].id in among]
+        done = [one for one in self.trials if self.is_done(one.key) and self.runs[one.key].id in among]
         edits = {one.key: await inputs.edited_since(self.runs[one.key], one.program, one.spec) for one in done}
         return {key: names for key, names in edits.items() if names}
 

@@ -4,6 +4,7 @@ import asyncio
 import os
 import re
 import shlex
+from dataclasses import replace
 from datetime import UTC, datetime
 from itertools import takewhile
 from typing import Any
@@ -86,6 +87,7 @@ class Request(Strict):
 
     host: str | None = None
     commands: bool = False  # The sides are bash commands.
+    patch: str | None = None  # A unified diff, for B's copy of the project.
     fresh: bool = False
     wait_s: float | None = Field(default=None, ge=0)
 
@@ -106,7 +108,7 @@ async def compare(context: Context, a: Program, b: Program, given: dict[str, Any
         for x in "ab"
     ]
     request, terms, options = _split(given)
-    if a is None or (b is None and own[0] == own[1]):
+    if a is None or (b is None and own[0] == own[1] and not request.patch):
         raise UsageError("usage", "A comparison needs two sides.", f"Try: {EXAMPLES}.")
     sides = [
         entrant(None, request.host, options, its, command=text)
@@ -116,11 +118,12 @@ async def compare(context: Context, a: Program, b: Program, given: dict[str, Any
     ]
     entrants, runs = [s for s in sides if isinstance(s, Entrant)], [s for s in sides if isinstance(s, Run)]
     if not runs:
+        entrants[1] = replace(entrants[1], patch=request.patch)
         return await run_sides(context, entrants, terms, request.fresh, request.wait_s)
     if entrants:
         message = f"{runs[0].id} is a stored run, and {entrants[0].label} is something to run."
         raise UsageError("usage", message, "Give two stored runs for a ratio, or two things to run for a verdict.")
-    if options.parameters or options.arguments or options.env or request.host or own != [Own(), Own()]:
+    if options.parameters or options.arguments or options.env or request.host or request.patch or own != [Own(), Own()]:
         raise UsageError("usage", "Stored runs take no settings or host.", "Name the experiments, to run them afresh.")
     return await asyncio.to_thread(_of_stored, context.workspace, runs[0], runs[1], terms, options.lang)
 

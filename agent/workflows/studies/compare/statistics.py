@@ -40,8 +40,12 @@ def estimate(d: Sequence[float], margin: float, findings: int) -> Estimate:
 
     The looks and the `findings` share the risk equally (Bonferroni), which holds however they are correlated.
     """
+    return _estimate(d, margin, RISK / len(LOOKS) / findings)
+
+
+def _estimate(d: Sequence[float], margin: float, risk: float) -> Estimate:
     centre = fmean(d)
-    half = _student_t(RISK / len(LOOKS) / findings, len(d) - 1) * stdev(d) / math.sqrt(len(d))
+    half = _student_t(risk, len(d) - 1) * stdev(d) / math.sqrt(len(d))
     low, high = centre - half, centre + half
     if -margin < low and high < margin:
         return Estimate(low, high, "same")
@@ -162,6 +166,14 @@ def judge_races(runs: Sequence[Run], races: Sequence[Sequence[Race]], terms: Ter
     return judged
 
 
+def judge_values(entry: Judged, pairs: Sequence[tuple[float, float]], terms: Terms, risk: float | None) -> Judged:
+    """Fill in one finding, for a study with looks of its own. `risk` is this look's, and None between looks."""
+    sample = _of_values(entry, pairs, terms)
+    if risk is not None:
+        _give_verdict(sample, _estimate(sample.d, sample.margin, risk))
+    return entry
+
+
 def are_seeded(pairs: Sequence[tuple[Run, Run]]) -> bool:
     """Whether both sides surely took their seeds. Nothing shows whether a script reads the variable."""
     return all(
@@ -218,19 +230,23 @@ def _give_verdicts(samples: Sequence[_Sample], count: int) -> None:
     whole = [sample for sample in samples if len(sample.d) == count and count in LOOKS]
     varying = sum(len(set(sample.d)) > 1 for sample in whole)
     for sample in whole:
-        entry, found = sample.entry, estimate(sample.d, sample.margin, max(varying, 1))
-        ends = (found.low, found.high)
-        if sample.scale and not sample.identical:
-            entry.difference_low, entry.difference_high = (_finite(end * sample.scale) for end in ends)
-        elif not sample.identical:
-            entry.low, entry.high = map(_exp, ends)
-        entry.change = found.change
-        if found.change == "same":
-            entry.verdict = "same"
-        elif found.change and entry.better:
-            entry.verdict = "better" if found.change == entry.better else "worse"
-        elif found.change and not sample.identical:
-            entry.explain(f"compare.{found.change}")
+        _give_verdict(sample, estimate(sample.d, sample.margin, max(varying, 1)))
+
+
+def _give_verdict(sample: _Sample, found: Estimate) -> None:
+    entry = sample.entry
+    ends = (found.low, found.high)
+    if sample.scale and not sample.identical:
+        entry.difference_low, entry.difference_high = (_finite(end * sample.scale) for end in ends)
+    elif not sample.identical:
+        entry.low, entry.high = map(_exp, ends)
+    entry.change = found.change
+    if found.change == "same":
+        entry.verdict = "same"
+    elif found.change and entry.better:
+        entry.verdict = "better" if found.change == entry.better else "worse"
+    elif found.change and not sample.identical:
+        entry.explain(f"compare.{found.change}")
 
 
 def _say_if_missing(entry: Judged, count: int) -> None:

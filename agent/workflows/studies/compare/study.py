@@ -3,14 +3,11 @@
 import asyncio
 import hashlib
 import json
-import random
-import re
 import shutil
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
-from functools import partial
 from pathlib import Path
 
 from agent.core.catalog import SUFFIXES
@@ -18,17 +15,17 @@ from agent.core.errors import LabError, UsageError
 from agent.core.files import file_digest, list_files, locked
 from agent.core.placeholders import line_without_secrets, without_secrets
 from agent.core.run import Run, State
-from agent.core.slurm import Slurm
 from agent.core.spec import RunSpec
 from agent.core.store import RunStore, new_id, read_stored
 from agent.core.text import counted
-from agent.runs import check
 from agent.runs.context import Context
 from agent.runs.prepare import Prepared, prepare
 from agent.workflows.studies.compare.record import RECORD, Comparison, Side, Terms
 from agent.workflows.studies.compare.statistics import FIRST_LOOK, LAST_LOOK, is_settled, unmatched
 from agent.workflows.studies.compare.summary import fill
 from agent.workflows.studies.inputs import edited_files
+from agent.workflows.studies.pairs import another_run, order_of_sides
+from agent.workflows.studies.patches import with_patch
 from agent.workflows.studies.runner import run_study
 from agent.workflows.studies.study import RESUME_HINT, Study, Trial
 from gpuexp.signature import as_typed
@@ -36,7 +33,6 @@ from gpuexp.signature import as_typed
 # A stored comparison is found by a hash of these fields of its runs, so the set can never change.
 _FOLDER_FIELDS = {"host", "size", "seed", "parameters", "arguments", "env", "setup", "metrics", "data", "name"}
 _FOLDER_FIELDS |= {"gpus", "nodes", "torchrun"}
-_PLACEHOLDER = r"(?<!\$)\{seed\}"  # ${seed} is bash's.
 
 
 @dataclass(frozen=True)
@@ -46,6 +42,7 @@ class Entrant:
     program: str | None
     host: str | None
     spec: RunSpec
+    patch: str | None = None
 
     @property
     def label(self) -> str:
@@ -53,7 +50,8 @@ class Entrant:
         variables = without_secrets([f"{name}={value}" for name, value in options.env.items()])
         settings = [f"{name}={as_typed(value)}" for name, value in options.parameters.items()]
         program = self.program or line_without_secrets(options.command or "")
-        return " ".join([*variables, program, *settings, *without_secrets(options.arguments)])
+        words = [*variables, program, *settings, *without_secrets(options.arguments)]
+        return " ".join([*words, "(patched)"] if self.patch else words)
 
 
 async def run_sides(
@@ -64,6 +62,7 @@ async def run_sides(
     deadline = None if wait_s is None else asyncio.get_running_loop().time() + wait_s
     # Each side is checked once, and both before either costs anything.
     sides = [await prepare(context, one.program, one.host, one.spec) for one in entrants]
+    sides = [await with_patch(context, side, one.patch) for side, one in zip(sides, entrants, strict=True)]
     study = await asyncio.to_thread(_CompareStudy, context, entrants, sides, terms)
     try:
         with suppress(TimeoutError):
@@ -94,8 +93,7 @@ class Turns:
         """Take in the runs that have ended. Return the side that is due in round `len(rounds)`, or None to stop."""
         while self.state is State.RUNNING:
             number = len(self.rounds)
-            # The order is seeded, so that a resumed comparison keeps it.
-            for side in random.Random(f"{self._seed} {number}").sample(range(self._sides), self._sides):
+            for side in order_of_sides(self._seed, number, self._sides):
                 run = runs.get(trial_key(number, side))
                 if run is None or not run.ended:
                     return side
@@ -149,25 +147,11 @@ class _CompareStudy(Study):
         """Copy the side's first run, with a new id and this round's seed."""
         number, side = map(int, trial.key.split("/"))
         first = self._sides[side]
-        request = Slurm.model_validate(first.run.slurm) if first.run.slurm else None
-        survey = await context.on_host(first.profile, lambda client: client.survey(request))
-        check.require_usable(survey, host, first.run.allow_busy, first.run.gpus)
-        run, script = first.run.model_copy(deep=True), first.script
         # A pair shares its seed and the next has another, so no verdict rests on one initialisation or race order.
-        run.seed = ((run.seed or 0) + number) % 2**32
-        filled = partial(re.sub, _PLACEHOLDER, str(run.seed))  # Here, so that the stored run is just what ran.
-        run.arguments = list(map(filled, run.arguments))
-        run.env = {name: filled(value) for name, value in run.env.items()}
-        if run.source.command is not None:
-            script = replace(script, source=re.sub(_PLACEHOLDER.encode(), b"%d" % run.seed, script.source))
-            run.source.command = filled(run.source.command)
-            run.source.sha256 = hashlib.sha256(script.source).hexdigest()
-        run.created_at = datetime.now(UTC)
-        run.id = new_id(run.experiment, run.created_at)
-        run.dir = self._workspace.relative(context.store.folder(run.id))
+        prepared = await another_run(context, first, ((first.run.seed or 0) + number) % 2**32)
         # `run --repeat` is still `run`: its first process writes the note and MEMORY.md.
-        run.part_of = self.record.id if number or self._sides[1:] else None
-        return replace(first, run=run, script=script, survey=survey)
+        prepared.run.part_of = self.record.id if number or self._sides[1:] else None
+        return prepared
 
     def save_member(self, key: str, run_id: str) -> None:
         number, side = map(int, key.split("/"))
@@ -246,7 +230,8 @@ class _CompareStudy(Study):
         names, store = set(), self.context.store
         for stored, side in zip(record.sides, self._sides, strict=True):
             with suppress(IndexError, FileNotFoundError, UsageError):
-                names |= set(edited_files(store.load(stored.runs[0]), side.script, side.files, store))
+                edited = edited_files(store.load(stored.runs[0]), side.script, side.files, store)
+                names |= set(edited).difference(side.run.source.patched)  # Those are in the hash.
         return sorted(names)
 
     def _frozen(self, record: Comparison) -> Path:
@@ -270,6 +255,7 @@ def _folder_hash(sides: list[Prepared], terms: Terms, by_model: bool) -> str:
             [side.run.source.origin, side.run.source.sha256, side.run.placement.endpoint],
             side.run.slurm and [side.run.slurm["gpu_type"], side.run.slurm["modules"]],
             {name: file_digest(path) for name, path in side.files.items() if path.suffix in SUFFIXES},
+            *(hashlib.sha256(side.made[f"source/{name}"]).hexdigest() for name in side.run.source.patched),
         ]
         for side in sides
     ]

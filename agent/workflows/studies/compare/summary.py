@@ -57,7 +57,7 @@ def fill(record: Comparison, rounds: Sequence[Sequence[Run]], store: RunStore, s
 def up_to_date(record: Comparison, runs: Sequence[Run]) -> list[Run]:
     """Those that are meant to match today's files. Of two stored runs, the older is often the one before an edit."""
     meant = sorted(runs, key=lambda run: run.created_at)[-1:] if record.kind == "stored" else runs
-    return [run for run in meant if not run.retracted]
+    return [run for run in meant if not (run.retracted or run.source.patched)]
 
 
 def _caution(record: Comparison, runs: Sequence[Run], deleted: bool) -> None:
@@ -104,10 +104,10 @@ def mark_changes(judged: list[Judged], pairs: Sequence[tuple[Run, Run]], store: 
     """
     rows, names = {entry.key: entry for entry in judged}, []
     bases = {finding.key: finding.basis for finding in pairs[0][0].findings}
-    results = [(_results(a, store.folder(a.id)), _results(b, store.folder(b.id))) for a, b in pairs]
+    results = [(results_of(a, store.folder(a.id)), results_of(b, store.folder(b.id))) for a, b in pairs]
     for key in dict.fromkeys(key for ours, _ in results for key in ours):
         values = [(ours[key], theirs[key]) for ours, theirs in results if key in ours and key in theirs]
-        if not (off := [(a, b) for a, b in values if not _is_same(a, b)]):
+        if not (off := [(a, b) for a, b in values if not is_same_value(a, b)]):
             continue
         entry = rows.get(key) or Judged(key=key, basis=bases.get(key, "reported"), n=len(values))
         moved = entry.change in ("higher", "lower")
@@ -140,14 +140,14 @@ def _is_nan(value: Value) -> bool:
     return isinstance(value, float) and math.isnan(value)
 
 
-def _is_same(a: Value, b: Value) -> bool:
+def is_same_value(a: Value, b: Value) -> bool:
     if isinstance(a, float) and isinstance(b, float):
         rounding = 0 if a.is_integer() and b.is_integer() else ROUNDING
         return math.isclose(a, b, rel_tol=rounding) or (math.isnan(a) and math.isnan(b))
     return a == b
 
 
-def _results(run: Run, folder: Path) -> dict[str, Value]:
+def results_of(run: Run, folder: Path) -> dict[str, Value]:
     """Its findings but for timings and echoes of its settings, and the checksums and answers that it gave as text."""
     typed = _SETTING.findall(" ".join([*run.arguments, run.source.command or ""]))
     settings = {name.lower().replace("-", "_") for name in (*typed, *run.parameters, *run.env)}

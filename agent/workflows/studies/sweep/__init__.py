@@ -1,1 +1,1 @@
-"""`sweep`: one program over a grid of settings, with one note for all its points."""
+"""`sweep`: one program over a grid of settings, or a search among them, with one note for all its points."""

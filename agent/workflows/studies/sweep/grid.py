@@ -14,6 +14,7 @@ from agent.core.run import Stored
 from agent.core.settings import validate
 from agent.core.spec import RunSpec
 from agent.runs.prepare import check_spec
+from agent.workflows.studies.sweep.ranges import Range, range_of
 from gpuexp.kinds import split_outside_brackets
 from gpuexp.signature import as_typed
 
@@ -38,6 +39,10 @@ class Point(Stored):
         return " ".join(
             f"{name}={shlex.quote(v) if isinstance(v, str) else as_typed(v)}" for name, v in self.axes.items()
         )
+
+    def key(self, seed: int | None) -> str:
+        """The name of one of its runs."""
+        return self.label if seed is None else f"{self.label} seed={seed}".strip()
 
     @property
     def series(self) -> str:
@@ -64,18 +69,34 @@ def values_of(name: str, given: object) -> list[Any]:
 
 
 class Grid:
-    """Making one checks every point. `base` has the options that they share, but for their parameters."""
+    """Making one checks every point. `base` has the options that they share, but for their parameters.
+
+    In a search, `points` are only samples of its `space`.
+    """
 
     def __init__(
-        self, script: Script, base: RunSpec, parameters: Mapping[str, Any], gpus: object, hosts: list[str]
+        self,
+        script: Script,
+        base: RunSpec,
+        parameters: Mapping[str, Any],
+        gpus: object,
+        hosts: list[str],
+        searching: bool = False,
+        seeds: int | None = None,
     ) -> None:
         self.script, self.base = script, base
-        typed = {name: values_of(name, given) for name, given in parameters.items()}
+        ranges = {name: found for name, given in parameters.items() if (found := range_of(name, given, searching))}
+        typed = {
+            name: ranges[name].samples if name in ranges else values_of(name, it) for name, it in parameters.items()
+        }
+        self.seeds = [(base.seed + number) % 2**32 for number in range(seeds or 0)]
         counts = [] if gpus is None else _counts(gpus)
         size = math.prod(len(values) or 1 for values in (*typed.values(), counts, hosts))
-        if size > MAX_POINTS:
+        if (max(map(len, typed.values()), default=0) if searching else size * (seeds or 1)) > MAX_POINTS:
             message = f"The grid has more than {MAX_POINTS:,} points."
-            raise UsageError("too_large", message, "Sweep coarsely first, then around the best point.")
+            raise UsageError("too_large", message, "Sweep coarsely first, or search it with --trials.")
+        if seeds and "seed" in typed:
+            raise UsageError("usage", "Both --set seed and --seeds are given.", "Leave one of them out.")
         if not (typed or counts or hosts):
             raise UsageError("usage", "There is nothing to sweep: give --set, --gpus or --each-host.", _EXAMPLE)
         for name, axis in {"gpus": counts, "host": hosts}.items():
@@ -85,7 +106,12 @@ class Grid:
         self.gpus = counts
         self.fixed = {name: values[0] for name, values in self.values.items() if len(values) == 1}
         swept = {name: values for name, values in self.values.items() if name not in self.fixed}
-        axes: list[list[Any]] = [[*hosts] or [None], *swept.values(), counts if counts[1:] else [None]]
+        self.space: dict[str, Range | list[Any]] = {name: ranges.get(name, values) for name, values in swept.items()}
+        if searching and (hosts or counts[1:] or not swept):
+            hint = "Give --set a range or several values, and leave out --each-host and any list of --gpus."
+            raise UsageError("usage", "A search chooses among the values of --set alone.", hint)
+        choices = [values[:1] if searching else values for values in swept.values()]
+        axes: list[list[Any]] = [[*hosts] or [None], *choices, counts if counts[1:] else [None]]
         self.points = [
             Point(settings=dict(zip(swept, values, strict=True)), gpus=count, host=host)
             for host, *values, count in product(*axes)
@@ -94,6 +120,11 @@ class Grid:
             self._check_placeholders()
         for point in self.points:
             check_spec(self.spec(point), script)
+
+    def point(self, settings: Mapping[str, Any]) -> Point:
+        """The point with these values of the `space`."""
+        typed = {name: [value] for name, value in (self.fixed | dict(settings)).items()}
+        return Point(settings={name: self._checked(name, typed)[0] for name in settings})
 
     def _checked(self, name: str, typed: dict[str, list[Any]]) -> list[Any]:
         """As the program gets them, so that 1 and 1.0 are one point where they are one value."""
@@ -122,15 +153,16 @@ class Grid:
         return {name for text in texts for name in _PLACEHOLDER.findall(text)}
 
     def _check_placeholders(self) -> None:
-        stray = self._placeholders - self.values.keys() - {"gpus"}
+        stray = self._placeholders - self.values.keys() - {"gpus", *(["seed"] if self.seeds else [])}
         for name in (name for name in self.values if name not in self._placeholders):
             if self.base.command or suggest(name, stray):
                 hint = f"{suggest(name, stray)}Write {{{name}}} where its value goes."
                 raise UsageError("parameter", f"The command line has no {{{name}}}.", hint)
 
-    def spec(self, point: Point) -> RunSpec:
+    def spec(self, point: Point, seed: int | None = None) -> RunSpec:
         values, gpus = self.fixed | point.settings, point.gpus or next(iter(self.gpus), None)
-        texts = {name: as_typed(value) for name, value in ({"gpus": gpus or 1} | values).items()}
+        seeded = {} if seed is None else {"seed": seed}
+        texts = {name: as_typed(value) for name, value in ({"gpus": gpus or 1} | seeded | values).items()}
 
         def filled(text: str, quote: Callable[[str], str] = str) -> str:
             return _PLACEHOLDER.sub(lambda found: quote(texts[found[1]]) if found[1] in texts else found[0], text)
@@ -144,7 +176,7 @@ class Grid:
             flags = [word for name in self.values if name not in placed for word in _as_option(name, texts[name])]
             own["arguments"] = [*map(filled, self.base.arguments), *flags]
             own["command"] = self.base.command and filled(self.base.command, shlex.quote)
-        return validate(RunSpec, self.base.model_dump(exclude_unset=True) | own, "usage", "sweep")
+        return validate(RunSpec, self.base.model_dump(exclude_unset=True) | own | seeded, "usage", "sweep")
 
 
 def _as_option(name: str, value: str) -> list[str]:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -18,12 +19,12 @@ from agent.notes.notebook import OWN_SECTION, Notebook
 from agent.notes.plots import MAX_LINES, OFF_SCALE, Points, draw_lines, is_number
 from agent.results.records import Cell, Plot
 from agent.workflows.studies import inputs
-from agent.workflows.studies.sweep import results
+from agent.workflows.studies.sweep import plots, results
 from agent.workflows.studies.sweep.grid import Point
 from agent.workflows.studies.sweep.results import Done, Record, Scaling, Sweep, already_running
 from gpuexp.signature import as_typed
 
-_SCALING = "scaling.png"
+_SCALING, _CURVES, _SEARCH = "scaling.png", "curves.png", "search.png"
 MAX_COLUMNS, MAX_PLOTS = 5, 3
 
 
@@ -86,14 +87,22 @@ def block(workspace: Workspace, sweep: Sweep, drawing: bool = True) -> Block:
         for name, (lines, plot) in _drawings(sweep).items() if drawing else ():
             image = draw_lines(dict(list(lines.items())[:MAX_LINES]), plot, from_zero=name == _SCALING)
             write_atomically(note.parent / "plots" / note.stem / name, image)
-        return render("sweep.md.j2", note, lang, **_variables(workspace, sweep))
+        folder, own = note.parent / "plots" / note.stem, {}
+        if curves := plots.curves_of(sweep, RunStore(workspace)):
+            own[_CURVES] = partial(plots.draw_curves, curves, len(sweep.ranking))
+        if sweep.record.trials and sweep.best:
+            own[_SEARCH] = partial(plots.draw_search, sweep)
+        for name, draw in own.items() if drawing else ():
+            write_atomically(folder / name, draw())
+        paths = {name.removesuffix(".png"): workspace.relative(folder / name) for name in own}
+        return render("sweep.md.j2", note, lang, **_variables(workspace, sweep), own_plots=paths)
 
     return Block(note, text, OWN_SECTION[lang])
 
 
 def _variables(workspace: Workspace, sweep: Sweep) -> dict[str, Any]:
     note = _path(workspace, sweep.record)
-    plots = {
+    drawn = {
         name: {
             "key": plot.y[0],
             "path": workspace.relative(note.parent / "plots" / note.stem / name),
@@ -109,8 +118,8 @@ def _variables(workspace: Workspace, sweep: Sweep) -> dict[str, Any]:
     return {
         "sweep": sweep,
         "columns": columns(sweep),
-        "scaling_plot": plots.pop(_SCALING, None),
-        "plots": list(plots.values()),
+        "scaling_plot": drawn.pop(_SCALING, None),
+        "plots": list(drawn.values()),
         "max_lines": MAX_LINES,
         "host_bound": any(f.host_bound and f.key in shown for _, run in sweep.done for f in run.findings),
         "mixed_sources": len(versions) > 1,
@@ -143,7 +152,7 @@ def _path(workspace: Workspace, record: Record) -> Path:
 
 def _drawings(sweep: Sweep) -> dict[str, tuple[dict[str, Points], Plot]]:
     """By file name."""
-    drawn, done = {}, sweep.done
+    drawn, done = {}, [] if sweep.record.trials else sweep.done  # A search's points lie on no lines.
     spans = {name: [_position(point.axes[name]) for point, _ in done] for name in sweep.record.points[0].axes}
     x = max(spans, key=lambda name: _as_an_axis(spans[name]), default=None)
     for number, finding in enumerate(columns(sweep)[:MAX_PLOTS], 1):

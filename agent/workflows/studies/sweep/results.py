@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from itertools import pairwise
 from pathlib import Path
+from statistics import stdev
 from typing import Any
 
 from agent.core.errors import LabError, UsageError, suggest
@@ -20,12 +21,14 @@ from agent.results.failures import divergence
 from agent.results.findings import Direction, direction, implied_by, is_speed
 from agent.results.keys import BEST, Kind, meaning
 from agent.results.model import converted
+from agent.workflows.studies.sweep import seeds
 from agent.workflows.studies.sweep.grid import Point
 from gpuexp.signature import as_typed
 
 Done = list[tuple[Point, Run]]  # The points that succeeded.
 
 KNEE = 0.5  # Past the knee, an added GPU brings less than this share of what one brought at the start.
+BLOWN_UP = 100  # A loss that ends this many times over its best, and over 1, has diverged.
 _DIRECTIONS: dict[str, Direction] = {"max": "higher", "higher": "higher", "min": "lower", "lower": "lower"}
 
 
@@ -50,6 +53,7 @@ class Gap:
     point: Point
     key: str
     not_finite: bool
+    ran_away: bool = False
 
 
 @dataclass(frozen=True)
@@ -82,6 +86,18 @@ def findings(done: Done) -> list[Finding]:
     return list(first.values())
 
 
+def key_and_direction(typed: str, flag: str) -> tuple[str, Direction | None]:
+    """Read KEY, KEY:min or KEY:max. A key may have a colon of its own."""
+    key, colon, word = (part.strip() for part in typed.replace("：", ":").rpartition(":"))
+    if colon and word.lower() in _DIRECTIONS:
+        return key, _DIRECTIONS[word.lower()]
+    if colon and re.fullmatch(r"(?i)|m[inax]{1,3}|m(in|ax)im\w+|low(est)?|high(est)?", word):
+        raise UsageError(
+            "best", f"{flag} {typed} ends in no direction.", f"Write {flag} {key}:min or {flag} {key}:max."
+        )
+    return typed.strip(), None
+
+
 def objective(done: Done, wanted: str | None) -> Objective | None:
     """`wanted` is KEY, KEY:min or KEY:max. Without it, the first finding that has a direction."""
     if wanted is None or not done:
@@ -89,8 +105,7 @@ def objective(done: Done, wanted: str | None) -> Objective | None:
         found = next((Objective(one.key, better) for one in last if (better := direction(one))), None)
         # Where every point diverged, the fastest is no winner.
         return None if found and found.key == "wall_time" and all(_diverged(run) for _, run in done) else found
-    key, _, word = wanted.rpartition(":")
-    key, better = (key, _DIRECTIONS[word]) if word in _DIRECTIONS else (wanted, None)
+    key, better = key_and_direction(wanted, "--best")
     known, again = {one.key: one for _, run in done for one in run.findings}, "No finished point is run again."
     if key not in known:
         hint = f"{suggest(key, known)}The findings: {', '.join(list(known)[:20]) or 'none'}. {again}"
@@ -107,11 +122,20 @@ def _diverged(run: Run) -> bool:
 
 
 def _ended_badly(one: Ranked) -> bool:
-    """Whether a script's quality is from before its loss, or that series itself, turned NaN."""
+    """Whether its loss turned NaN or ran away, or its quality is from before that series itself turned NaN."""
+    if divergence(one.run, []) or blown_up(one.run):
+        return True
     if one.finding.source is None or meaning(one.finding.key)[0] not in (Kind.QUALITY, Kind.LOSS):
         return False
     lost = [skip.name for skip in one.run.skipped if skip.not_finite]
-    return one.finding.key.removesuffix(BEST) in lost or divergence(one.run, []) is not None
+    return one.finding.key.removesuffix(BEST) in lost
+
+
+def blown_up(run: Run) -> str | None:
+    """Return a loss that ran away without reaching infinity."""
+    last = {finding.key: finding.value for finding in run.findings}
+    bests = {f.key.removesuffix(BEST): f.value for f in run.findings if f.is_best and meaning(f.key)[0] is Kind.LOSS}
+    return next((key for key, best in bests.items() if last.get(key, 0) > BLOWN_UP * max(abs(best), 1)), None)
 
 
 def speed(done: Done, chosen: Objective | None) -> Objective | None:
@@ -204,8 +228,25 @@ class Record(Stored):
     lang: Lang
     command: str
     shared: dict[str, Any] = {}  # The options that its points ran with, and that their runs do not show as typed.
+    seeds: list[int] = []  # With these, each point has a run for each, and its key ends in the seed.
+    trials: int | None = None  # For a search, whose `points` are those that it has chosen so far.
+    space: dict[str, str] = {}  # A search's ranges and lists, as typed.
+    stopped: dict[str, float] = {}  # By run id, the step at which it was stopped as hopeless.
     note: str | None = None
     settled: bool = False  # The note was written after the last of its runs had ended.
+
+    def keys(self, point: Point) -> list[str]:
+        return [point.key(seed) for seed in self.seeds] or [point.label]
+
+    def was_stopped(self, run: Run) -> bool:
+        return run.id in self.stopped and run.state is State.CANCELLED
+
+    def has_answer(self, run: Run | None) -> bool:
+        """Whether its point need not run again. To a search, a divergence is an answer."""
+        if run is None or run.retracted:
+            return False
+        diverged = self.trials is not None and run.state is State.INVALID
+        return run.state is State.SUCCEEDED or diverged or self.was_stopped(run)
 
     def path(self, workspace: Workspace) -> Path:
         return workspace.notebook / "sweeps" / self.id / "sweep.json"
@@ -225,7 +266,7 @@ class Sweep:
 
     @classmethod
     def of(cls, record: Record, store: RunStore) -> "Sweep":
-        labels = [point.label for point in record.points if point.label in record.runs]
+        labels = [key for point in record.points for key in record.keys(point) if key in record.runs]
         return cls(record, store.load_each({label: record.runs[label] for label in labels}))
 
     @property
@@ -234,7 +275,42 @@ class Sweep:
 
     @property
     def rows(self) -> list[tuple[Point, Run | None]]:
+        """With several seeds, a point's run has the means of their findings."""
+        if self.record.seeds:
+            return [(p, seeds.averaged(list(map(self.runs.get, self.record.keys(p))))) for p in self.record.points]
         return [(point, self.runs.get(point.label)) for point in self.record.points]
+
+    @property
+    def sorted_rows(self) -> list[tuple[Point, Run | None]]:
+        """Best first, and then the points that are not ranked."""
+        places = self.places
+        return sorted(self.rows, key=lambda row: places.get(row[0].label, len(places) + 1))
+
+    @property
+    def places(self) -> dict[str, int]:
+        return {one.point.label: place for place, one in enumerate(self.ranking, 1)}
+
+    def runs_of(self, point: Point) -> list[Run]:
+        return [self.runs[key] for key in self.record.keys(point) if key in self.runs]
+
+    def spread(self, point: Point, finding: Finding) -> float | None:
+        """The standard deviation over its seeds."""
+        values = seeds.values_of(self.runs_of(point), finding)
+        return stdev(values) if values[1:] else None
+
+    @property
+    def ignores_seed(self) -> bool:
+        ranked = self.ranking if self.record.seeds else []
+        return bool(ranked) and all(one.finding.low == one.finding.high for one in ranked)
+
+    @property
+    def points_left(self) -> int:
+        """Those that have not ended, with any that a search has yet to choose."""
+        ended = sum(bool(run and run.ended) for _, run in self.rows)
+        return max(self.record.trials or 0, len(self.record.points)) - ended
+
+    def state_of(self, run: Run | None) -> str:
+        return "not_run" if run is None else "stopped" if self.record.was_stopped(run) else run.state
 
     @property
     def done(self) -> Done:
@@ -242,7 +318,8 @@ class Sweep:
 
     @property
     def failed(self) -> list[str]:
-        ended_badly = [label for label, run in self.runs.items() if run.ended and run.state is not State.SUCCEEDED]
+        ended = {label: run for label, run in self.runs.items() if run.ended and run.state is not State.SUCCEEDED}
+        ended_badly = [label for label, run in ended.items() if not self.record.has_answer(run)]
         return list(dict.fromkeys([*ended_badly, *self.errors]))
 
     @property
@@ -274,6 +351,8 @@ class Sweep:
         for point, run in self.done:
             if keys := [skip.name for skip in run.skipped if skip.not_finite]:
                 found.append(Gap(point, keys[0] if by is None or by.key not in keys else by.key, not_finite=True))
+            elif key := blown_up(run):
+                found.append(Gap(point, key, not_finite=False, ran_away=True))
             elif by and not by.of(run):
                 found.append(Gap(point, by.key, not_finite=False))
         return found
@@ -302,27 +381,35 @@ class Sweep:
     def as_json(self) -> dict[str, Any]:
         best, by_device, objective = self.best, self.best_by_device, self.objective
         doubts = {"confirmed": False, "confirm": self.confirm, "across_devices": len(by_device) > 1}
+        places, spread = self.places, {"spread": best and self.spread(best.point, best.finding)}
         return {
-            **self.record.model_dump(include={"id", "experiment", "hosts", "fixed", "note"}),
-            "points": [self._point(point, run, objective) for point, run in self.rows],
+            **self.record.model_dump(
+                include={"id", "experiment", "hosts", "fixed", "note", "seeds", "trials", "space"}
+            ),
+            "points": [
+                self._point(point, run, objective) | {"rank": places.get(point.label)} for point, run in self.rows
+            ],
             "objective": objective and asdict(objective),
-            "best": best and _ranked(best) | doubts,
+            "best": best and _ranked(best) | spread | doubts,
             "best_by_device": list(map(_ranked, by_device.values())),
             "scaling": list(map(_curve, self.scaling)),
             "cost": self.cost,
             "price_per_hour": self.prices,
-            "runs": [run.as_json() for _, run in self.rows if run],
+            "runs": [run.as_json() for point in self.record.points for run in self.runs_of(point)],
         }
 
     def _point(self, point: Point, run: Run | None, objective: Objective | None) -> dict[str, Any]:
         finding = objective.of(run) if objective and run and run.has_results else None
-        error = self.errors.get(point.label)
+        keys = self.record.keys(point)
+        error = next(filter(None, map(self.errors.get, keys)), None)
         return _place(point, run) | {
-            "state": run.state if run else "not_run",
+            "state": self.state_of(run),
             "value": finding and finding.value,
+            "spread": finding and self.spread(point, finding),
+            "values": seeds.values_of(self.runs_of(point), finding) if finding else [],
             "host_bound": bool(finding and finding.host_bound),
             "cost": run and run.cost,
-            "earlier": point.label in self.earlier,
+            "earlier": all(key in self.earlier for key in keys),
             "error": error and error.as_json()["error"],
         }
 

@@ -1,33 +1,44 @@
-"""`sweep`: checks a grid, runs the points that have not succeeded yet, and writes the note."""
+"""`sweep`: checks a grid, runs or searches the points that have no answer yet, and writes the note."""
 
 import asyncio
 import os
 import re
 import shlex
+import threading
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
+from functools import partial
 from typing import Any
 
 from pydantic import Field
 
-from agent.core.errors import UsageError
+from agent.core.errors import UsageError, suggest
 from agent.core.files import locked
 from agent.core.profile import Profile
+from agent.core.run import State
 from agent.core.secrets import forwarded, refuse_in_clear
 from agent.core.settings import Strict, validate
 from agent.core.spec import RunSpec
 from agent.core.store import read_stored
+from agent.results.keys import BEST
+from agent.results.model import converted
 from agent.runs.context import Context
+from agent.runs.handle import RunHandle
 from agent.runs.prepare import Prepared, Program, find_script, slurm_request
 from agent.workflows.studies.inputs import Edits, superseded
 from agent.workflows.studies.runner import cancel_study, run_study
 from agent.workflows.studies.study import FOLDER_OPTIONS, Checklist, StudyStopped, Trial, folder_key
 from agent.workflows.studies.sweep import results
-from agent.workflows.studies.sweep.grid import Grid, values_of
+from agent.workflows.studies.sweep.grid import MAX_POINTS, Grid, Point, values_of
 from agent.workflows.studies.sweep.note import write_note
+from agent.workflows.studies.sweep.ranges import Range
 from agent.workflows.studies.sweep.results import Record, Sweep, already_running
+from agent.workflows.studies.sweep.sampler import Sampler, Tried, next_point
+from agent.workflows.studies.sweep.stopping import Watcher
 from gpuexp.signature import as_typed
 
+AT_ONCE = 4  # On a cluster, for a search and until --best is known to name a finding.
+FAILURES_AT_FIRST = 5  # A search whose first points all fail is broken, and not unlucky.
 _FOLDER_OPTIONS = FOLDER_OPTIONS | {"arguments", "command", "root", "data", "metrics", "name"}
 
 
@@ -44,6 +55,12 @@ class Request(Strict):
     detach: bool = False
     cancel: bool = False
     dry_run: bool = False
+    trials: int | None = Field(default=None, ge=1, le=MAX_POINTS)
+    sampler: Sampler | None = None
+    seeds: int | None = Field(default=None, ge=2, le=100)
+    stop_early: bool = False
+    at_once: int | None = Field(default=None, ge=1)
+    wait_s: float | None = Field(default=None, ge=0)
 
 
 async def sweep(
@@ -58,13 +75,16 @@ async def sweep(
     base = validate(RunSpec, {key: value for key, value in options.items() if key not in own}, "usage", "sweep")
     profiles = list(map(context.profile, [None] if host is None else dict.fromkeys(values_of("--host", host))))
     grid = _checked_grid(context, program, parameters, base, request, profiles)
-    study = _SweepStudy(context, program, grid, request, profiles)
+    study = (_SearchStudy if request.trials else _SweepStudy)(context, program, grid, request, profiles)
     if request.dry_run:
         await study.load(request.fresh)
         return study.result
-    await (study.cancel() if request.cancel else run_study(study, fresh=request.fresh, detach=request.detach))
+    deadline = None if request.wait_s is None else asyncio.get_running_loop().time() + request.wait_s
+    with suppress(TimeoutError):
+        running = partial(run_study, study, fresh=request.fresh, detach=request.detach, deadline=deadline)
+        await (study.cancel if request.cancel else running)()
     found = study.result
-    if found.runs:
+    if found.runs and found.note:
         context.progress.step("note", str(found.note))
     if study.stopped:
         raise StudyStopped(study.stopped, found) if found.runs else study.stopped
@@ -83,26 +103,66 @@ class _SweepStudy(Checklist):
         self, context: Context, program: Program, grid: Grid, request: Request, profiles: list[Profile]
     ) -> None:
         hosts = [profile.name for profile in profiles]
-        trials = [
-            Trial(
-                key=point.label,
-                title=f"{number}/{len(grid.points)} {point.label}",
-                program=program,
-                spec=grid.spec(point),
-                hosts=(point.host,) if point.host else tuple(hosts),
-                series=point.series if point.gpus else None,
-            )
-            for number, point in enumerate(grid.points, 1)
-        ]
-        super().__init__(context, trials)
+        super().__init__(context, [])
+        self._program, self._grid, self._request = program, grid, request
         self._record = _new_record(context, grid, request, hosts)
         self._path = self._record.path(context.workspace)
-        self._settings = {point.label: grid.fixed | point.settings for point in grid.points}
+        self._settings: dict[str, dict[str, Any]] = {}
+        self._watcher = Watcher(context, lambda: (self.result.objective, [run for _, run in self.result.done]))
+        self._saving = threading.Lock()
+        self._knows_best = request.best is None or request.detach
+        self._set_points(grid.points)
         self._prices = {one.name: one.price_per_hour for one in profiles if one.price_per_hour is not None}
 
     @property
     def result(self) -> Sweep:
         return Sweep(self._record, self.runs, self.errors, self.earlier, self._prices)
+
+    def _set_points(self, points: list[Point]) -> None:
+        self._record.points, self.trials = [], []
+        for point in points:
+            self._add(point, max(len(points), self._request.trials or 0))
+
+    def _add(self, point: Point, total: int) -> list[Trial]:
+        record, grid, count = self._record, self._grid, len(self.trials)
+        record.points.append(point)
+        hosts, series = (point.host,) if point.host else tuple(record.hosts), point.series if point.gpus else None
+        for key, seed in zip(record.keys(point), grid.seeds or [None], strict=True):
+            title = f"{len(record.points)}/{total} {key}"
+            self.trials.append(Trial(key, title, self._program, grid.spec(point, seed), hosts, series))
+            self._settings[key] = grid.fixed | point.settings
+        return self.trials[count:]
+
+    def is_done(self, key: str) -> bool:
+        return self._record.has_answer(self.runs.get(key))
+
+    @property
+    def most_queued(self) -> int | None:
+        return self._request.at_once or (None if self._knows_best else AT_ONCE)
+
+    async def review(self) -> None:
+        """A mistyped --best shows with the first result. A name that is like no finding gets a second chance."""
+        runs = [] if self._knows_best else [run for run in self.runs.values() if run.has_results]
+        if not runs or not self._request.best:
+            return
+        key = results.key_and_direction(self._request.best, "--best")[0]
+        names = [finding.key for run in runs for finding in run.findings]
+        could_come = any(skip.name == key.removesuffix(BEST) for run in runs for skip in run.skipped)
+        if key not in names and (could_come or not (runs[1:] or suggest(key, names))):
+            return
+        try:
+            self._knows_best = bool(results.objective([(Point(), run) for run in runs], self._request.best))
+        except UsageError as error:
+            await asyncio.to_thread(self.conclude)
+            error.context = self.result.as_json()
+            raise
+
+    async def follow(self, handle: RunHandle) -> None:
+        async def record_stop(step: float) -> None:
+            self._record.stopped[handle.run.id] = step
+            await asyncio.to_thread(self._save)
+
+        await (self._watcher.follow(handle, record_stop) if self._request.stop_early else handle.wait())
 
     def lock(self) -> AbstractContextManager[None]:
         return locked(self._path.parent, instead_of_waiting=already_running())
@@ -110,7 +170,9 @@ class _SweepStudy(Checklist):
     def stored_members(self) -> dict[str, str]:
         with suppress(FileNotFoundError):
             stored = read_stored(self._path, Record)
-            self._record.runs, self._record.note = stored.runs, stored.note
+            self._record.runs, self._record.note, self._record.stopped = stored.runs, stored.note, stored.stopped
+            if self._request.trials:
+                self._set_points(stored.points)
         return self._record.runs
 
     async def edited_meanwhile(self) -> Edits:
@@ -124,7 +186,11 @@ class _SweepStudy(Checklist):
 
     def save_member(self, key: str, run_id: str) -> None:
         self._record.runs[key] = run_id
-        self._record.save(self.context.workspace)
+        self._save()
+
+    def _save(self) -> None:
+        with self._saving:  # Or an earlier state could be written last.
+            self._record.save(self.context.workspace)
 
     def conclude(self) -> None:
         if self.runs:
@@ -140,6 +206,53 @@ class _SweepStudy(Checklist):
             await asyncio.to_thread(self.conclude)
 
 
+class _SearchStudy(_SweepStudy):
+    """Its points are chosen one by one, whenever a host has room."""
+
+    _is_exhausted = False
+
+    def load_members(self, fresh: bool = False) -> None:
+        self._set_points([])
+        super().load_members(fresh)
+
+    async def load(self, fresh: bool) -> None:
+        await super().load(fresh)
+        # A point without a run was chosen by results that no longer count.
+        self._set_points([point for point in self._record.points if self.result.runs_of(point)])
+        if not self.trials:
+            await self.further_trials()
+
+    async def next_trials(self) -> list[Trial]:
+        trials = await super().next_trials()
+        return trials or (await self.further_trials() if self.has_further_trials and not self.stopped else [])
+
+    @property
+    def has_further_trials(self) -> bool:
+        ended = [run for run in self.runs.values() if run.ended]
+        was_cancelled = any(run.state is State.CANCELLED and not self._record.was_stopped(run) for run in ended)
+        is_broken = len(ended) >= FAILURES_AT_FIRST and not any(map(self._record.has_answer, ended))
+        is_over = self._is_exhausted or was_cancelled or is_broken or bool(self.errors)
+        return not is_over and len(self._record.points) < (self._request.trials or 0)
+
+    @property
+    def most_queued(self) -> int | None:
+        return self._request.at_once or AT_ONCE
+
+    async def further_trials(self) -> list[Trial]:
+        found, grid = self.result, self._grid
+        by, ranking = found.objective, found.ranking
+        values = {
+            one.point.label: converted(one.finding.value, one.finding.unit, ranking[0].finding.unit) for one in ranking
+        }
+        tried = [Tried(point.settings, bool(run and run.ended), values.get(point.label)) for point, run in found.rows]
+        how = by.better if by else "lower", self._request.sampler or "tpe", grid.base.seed
+        settings = await asyncio.to_thread(next_point, grid.space, tried, *how)
+        if settings is None:
+            self._is_exhausted, self._record.trials = True, len(tried)
+            return []
+        return self._add(grid.point(settings), self._request.trials or 0)
+
+
 def _checked_grid(
     context: Context,
     program: Program,
@@ -152,8 +265,19 @@ def _checked_grid(
         raise UsageError("usage", f"A sweep takes no {key}.", f"Use it on one point, with: run --{key}")
     if request.cancel and (request.fresh or request.detach or request.dry_run):
         raise UsageError("usage", "--cancel goes without --fresh, --detach and --dry-run.", "Leave those out.")
+    if request.detach and (request.trials or request.stop_early):
+        message = "A search, and stopping early, need the results as they come."
+        raise UsageError("usage", message, "Leave out --detach. If the command is interrupted, type it again.")
+    if request.stop_early and request.seeds:
+        raise UsageError("usage", "--stop-early would judge a point by one of its seeds.", "Leave out one of the two.")
+    if request.sampler and not request.trials:
+        raise UsageError("usage", "--sampler is for a search.", "Say how many points to try, as in --trials 40.")
+    if request.best:
+        results.key_and_direction(request.best, "--best")
     hosts = [profile.name for profile in profiles if request.each_host]
-    grid = Grid(find_script(context, program, base), base, parameters, request.gpus, hosts)
+    grid = Grid(
+        find_script(context, program, base), base, parameters, request.gpus, hosts, bool(request.trials), request.seeds
+    )
     for profile in profiles:
         for point in {point.gpus: point for point in grid.points}.values():
             slurm_request(grid.spec(point), profile, grid.script)
@@ -163,22 +287,26 @@ def _checked_grid(
 
 
 def _new_record(context: Context, grid: Grid, request: Request, hosts: list[str]) -> Record:
-    """The swept values are no part of a sweep's id, so a grid can grow and keep its points."""
+    """The swept values are no part of a sweep's id, so a grid can grow and keep its points. A search's are."""
     base, program = grid.base, grid.script.origin
     if base.command:  # It runs where it was typed, and the note's command must find this sweep from any folder.
         program, cwd = context.workspace.relative(grid.script.folder), grid.script.cwd or None
         base = base.model_copy(update={"root": None if program == "." and not cwd else program, "cwd": cwd})
         program = os.path.normpath(os.path.join(program, grid.script.cwd))
     shared = base.model_dump(mode="json", include=_FOLDER_OPTIONS), grid.fixed, None if grid.gpus[1:] else grid.gpus
+    space = {name: _as_values(axis) for name, axis in grid.space.items()} if request.trials else {}
     return Record(
-        id=f"sweep-{folder_key(program, sorted(hosts), sorted(grid.points[0].axes), *shared)}",
+        id=f"sweep-{folder_key(program, sorted(hosts), space or sorted(grid.points[0].axes), *shared)}",
+        seeds=grid.seeds,
+        trials=request.trials,
+        space=space,
         experiment=grid.base.name or grid.script.name,
         hosts=hosts,
         points=grid.points,
         fixed=grid.fixed,
         best=request.best,
         lang=grid.base.lang or context.settings.lang,
-        command=_repeat_command(grid, base, hosts, request.each_host, request.best),
+        command=_repeat_command(grid, base, hosts, request),
         shared=base.model_dump(mode="json", include=_SHARED, exclude_defaults=True),
     )
 
@@ -190,15 +318,18 @@ def _as_one_value(value: object) -> str:
     return as_typed(value)
 
 
-def _repeat_command(grid: Grid, base: RunSpec, hosts: list[str], each_host: bool, best: str | None) -> str:
+def _as_values(axis: Range | list[Any]) -> str:
+    return str(axis) if isinstance(axis, Range) else ",".join(map(_as_one_value, axis))
+
+
+def _repeat_command(grid: Grid, base: RunSpec, hosts: list[str], request: Request) -> str:
     program = [] if grid.base.command else [grid.script.origin]
     words = ["gpu-experiment", "sweep", *program, "--host", ",".join(hosts)]
     for name, values in grid.values.items():
-        words += ["--set", f"{name}={','.join(map(_as_one_value, values))}"]
+        words += ["--set", f"{name}={_as_values(grid.space.get(name, values))}"]
     if grid.gpus:
         words += ["--gpus", ",".join(map(str, grid.gpus))]
-    if each_host:
-        words.append("--each-host")
-    if best:
-        words += ["--best", best]
+    repeated = {"best", "each_host", "trials", "sampler", "seeds", "stop_early", "at_once"}
+    for name, value in request.model_dump(include=repeated, exclude_defaults=True).items():
+        words += [f"--{name.replace('_', '-')}", *([] if value is True else [str(value)])]
     return shlex.join(words + base.command_line())

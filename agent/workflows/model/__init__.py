@@ -1,0 +1,1 @@
+"""Talks to a model through the Messages API, for `chat` and for `optimize`."""
