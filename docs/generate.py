@@ -132,8 +132,9 @@ def tools() -> Iterator[str]:
         yield f"MCP annotation: {ANNOTATIONS[tool.effect]}."
         fields = fields_of(tool.arguments)
         if issubclass(tool.arguments, RunSpec):
-            yield "It also takes every [run option](run-options.md)."
-            fields = {name: field for name, field in fields.items() if name not in RunSpec.model_fields}
+            yield "It also takes the [run options](run-options.md)."
+            own = tool.arguments.__annotations__
+            fields = {name: field for name, field in fields.items() if name in own or name not in RunSpec.model_fields}
         rows = []
         for name, field in fields.items():
             default = "required" if field.is_required() else default_of(field)

@@ -142,10 +142,22 @@ async def test_each_tools_hints_say_what_it_can_change(user, service):
     def having(**hints):
         return {tool.name for tool in tools if dict(tool.annotations).items() >= hints.items()}
 
-    scripts = {"run_experiment", "compare_runs"}
-    assert having(read_only_hint=True) == {"list_experiments", "list_hosts", "list_runs", "search_notebook"}
+    scripts = {"run_experiment", "compare_runs", "sweep", "optimize"}
+    assert having(read_only_hint=True) == {
+        "list_experiments",
+        "list_hosts",
+        "list_runs",
+        "list_files",
+        "search_notebook",
+    }
     assert having(read_only_hint=False, idempotent_hint=None, open_world_hint=None) == scripts
-    assert having(destructive_hint=True) == scripts | {"cancel_run", "push_script", "write_note", "update_memory"}
+    assert having(destructive_hint=True) == scripts | {
+        "cancel_run",
+        "forget_run",
+        "push_script",
+        "write_note",
+        "update_memory",
+    }
 
 
 async def test_a_cut_resource_says_how_to_read_the_rest_and_shows_no_half_of_a_secret(user, service, monkeypatch):

@@ -259,7 +259,7 @@ async def test_a_grid_grows_is_ranked_again_and_repeats_only_when_asked_or_edite
     assert (await sweep("1,2,3", dry_run=True)).earlier == ["lr=1", "lr=2"]
 
     wrong = user.error("sweep", "train.py", "--set", "lr=1,2", "--set", "lr=3", "--best", "scor")
-    assert "Did you mean 'score'" in wrong["hint"] and len(await service.runs()) == 3
+    assert "Did you mean 'score'" in wrong["hint"] and len(await service.runs()) == 2
 
     note = user.read((await sweep("1,2,3", best="score:max", lang="zh")).note)
     again = user.type(*shlex.split(re.search(r"gpu-experiment (sweep .*)", note)[1])).stdout

@@ -110,12 +110,19 @@ def _family(path: str) -> str:
     return re.sub(r"(?<=\D)\d.*", "", os.path.basename(path))
 
 
+def _as_number(value: Value | None) -> Value | None:
+    """A printed checksum is kept as text, and may still be given a tolerance."""
+    if isinstance(value, tuple) and len(value) == 1 and re.fullmatch(r"-?\d{1,99}(\.\d+(e[-+]?\d+)?)?", value[0]):
+        return float(value[0]) if "." in value[0] else int(value[0])
+    return value
+
+
 def changed_result(same: list[Same], before: Measured, after: Measured) -> Message | None:
     """The two runs had one seed."""
     for rule in same:
         for key in (key for key in before.results if matches_any(key, [rule.key])):
-            a, b = before.results[key], after.results.get(key)
-            if b is None:
+            a, b = _as_number(before.results[key]), _as_number(after.results.get(key))
+            if a is None or b is None:
                 return message("optimize.missing", key=key)
             if isinstance(a, tuple) or isinstance(b, tuple):  # Text from a file is never quoted.
                 if a != b:

@@ -1,0 +1,92 @@
+"""Sweeps that search, stop points early, and rank by the mean over seeds."""
+
+import re
+import shlex
+
+import pytest
+
+from agent import LabError
+
+slow = pytest.mark.slow
+# Its loss is lowest at lr 0.01, and NaN above 1.
+TRAIN = """
+    import math, sys
+    lr = float(sys.argv[2])
+    for step in range(1, 5):
+        print(f"step {step} val_loss {math.nan if lr > 1 else abs(math.log10(lr) + 2) + 1 / step}")
+"""
+
+
+@pytest.fixture(autouse=True)
+def short_pages(user):
+    user.write("notebook/templates/note.md.j2", "{{ run.id }}")
+    user.write("train.py", TRAIN)
+
+
+@slow
+async def test_a_search_uses_both_hosts_extends_and_sorts_its_table(user, service):
+    user.profile("other", kind="local", device="cpu", workdir=str(user.shared / "other"))
+    space = {"lr": "log(1e-5,1e2)", "layers": "int(2,12)"}
+
+    first = await service.sweep("train.py", "local,other", space, trials=8)
+    command = shlex.split(re.search(r"gpu-experiment (sweep .*)", user.read(first.note))[1])
+    found = user.json(*command, "--trials", 14)
+
+    assert [run["id"] for run in found["runs"][:8]] == [run["id"] for run in first.as_json()["runs"]]
+    assert len({point["label"] for point in found["points"]}) == len(await service.runs()) == 14
+    assert {point["host"] for point in found["points"]} == {"local", "other"}
+    assert {point["rank"] for point in found["points"] if float(point["settings"]["lr"]) > 1} == {None}
+    note, ranked = user.read(found["note"]), sorted((p for p in found["points"] if p["rank"]), key=lambda p: p["value"])
+    assert re.findall(r"(?m)^\| ([\d.e-]+) \|", note)[: len(ranked)] == [point["settings"]["lr"] for point in ranked]
+    assert re.findall(r"/(\w+)\.png", note) == ["search", "curves"]
+    assert (await service.audit())["problems"] == []
+
+
+@slow
+async def test_a_hopeless_point_is_stopped_and_not_run_again(user, service):
+    user.write("train.py", TRAIN + "        __import__('time').sleep(600 * (lr == 1e-9 and step == 3))\n")
+    asked = {"parameters": {"lr": [0.01, 0.02, 0.03, 0.04, 1e-9]}, "stop_early": True}
+
+    found = await service.sweep("train.py", **asked)
+    again = await service.sweep("train.py", **asked)
+
+    assert [point["state"] for point in again.as_json()["points"]] == ["succeeded"] * 4 + ["stopped"]
+    assert (found.failed, len(await service.runs())) == ([], 5)
+    assert "stopped early, at 3" in user.read(found.note)
+
+
+async def test_seeds_rank_by_the_mean_and_one_diverged_seed_rules_a_point_out(user, service):
+    losses = {"lucky": [0.1, 0.9], "steady": [0.3, 0.5], "risky": [0.0, "nan"]}
+    user.write("train.py", f"import sys; print('val_loss:', {losses}[sys.argv[3]][int(sys.argv[1])])")
+
+    found = await service.sweep("train.py", parameters={"kind": list(losses)}, seeds=2, arguments=["{seed}"])
+
+    best = found.as_json()["best"]
+    assert (best["label"], best["value"], best["spread"]) == ("kind=steady", 0.4, pytest.approx(0.02**0.5))
+    assert [point["rank"] for point in found.as_json()["points"]] == [2, 1, None]
+    assert "**0.4** ± 0.1414" in user.read(found.note)
+    assert "'train.py {seed} --kind steady'" in found.confirm
+
+
+@slow
+async def test_a_loss_that_runs_away_never_wins_by_its_best(user, service):
+    user.write("train.py", "import sys\nfor at, it in enumerate(eval(sys.argv[2])): print(f'step {at} val_loss {it}')")
+
+    found = await service.sweep("train.py", parameters={"x": ["0.1,1e9", "0.9,0.5", "0.9,0.6"]}, best="val_loss.best")
+
+    assert found.best.finding.value == 0.5
+
+
+@pytest.mark.parametrize(("best", "paid"), [("val_los", 1), ("val_loss:mni", 0)])
+async def test_a_mistyped_best_is_caught_before_the_grid_is_paid_for(service, best, paid):
+    with pytest.raises(LabError) as refusal:
+        await service.sweep("train.py", parameters={"lr": [0.1, 0.2, 0.3, 0.4]}, best=best)
+
+    assert (refusal.value.kind, len(await service.runs())) == ("best", paid)
+
+
+@slow
+async def test_a_search_whose_script_always_fails_gives_up_early(user, service):
+    user.write("train.py", "1 / 0")
+
+    assert len((await service.sweep("train.py", parameters={"lr": "log(1,9)"}, trials=40)).failed) == 5
