@@ -68,9 +68,8 @@ def rates() -> None:
         studies = list(simulate(300, [1] * before + [ratio], sd, key, noise))
         kept, runs = fmean(one.trials[-1].kept for one, _ in studies), fmean(n[str(before + 1)] for _, n in studies)
         gains = [record.gain for record, _ in studies if record.gain]
-        print(
-            f"{key} x{ratio} after {before} useless, {noise.__name__} noise of {sd:.0%}: kept {kept:.1%}, {runs:.1f} runs"
-        )
+        case = f"{key} x{ratio} after {before} useless, {noise.__name__} noise of {sd:.0%}"
+        print(f"{case}: kept {kept:.1%}, {runs:.1f} runs")
         print(f"  confirmed {len(gains) / len(studies):.1%}, as {fmean(gain.ratio for gain in gains):.4f}", flush=True)
 
 
@@ -84,7 +83,7 @@ def _in_a_fork(script: Path, changes: set[str], seed: int) -> dict[str, float]:
         torch.manual_seed(seed)
         training.batch.normal_()
         training.train, training.MENDED = losses.append, "good" in changes
-        runpy.run_path(str(script))
+        model = runpy.run_path(str(script)).get("layers", training.model)
         optimizer, seconds = torch.optim.SGD(training.model.parameters(), lr=0.01), []
         for _ in range(3):
             started = time.process_time()
@@ -94,7 +93,9 @@ def _in_a_fork(script: Path, changes: set[str], seed: int) -> dict[str, float]:
                 loss.backward()
                 optimizer.step()
             seconds.append(time.process_time() - started)
-        os.write(writer, json.dumps({"step_ms": 1e3 * fmean(seconds[1:]), "loss": loss.item()}).encode())
+        gradient = sum(one.grad.norm().item() for one in model.parameters() if one.grad is not None)
+        results = {"step_ms": 1e3 * fmean(seconds[1:]), "loss": loss.item(), "gradient": gradient}
+        os.write(writer, json.dumps(results).encode())
         os._exit(0)
     os.close(writer)
     os.waitpid(child, 0)
@@ -119,7 +120,7 @@ def scripts() -> None:
         def measure(changes: tuple[int, ...], seed: int, script: Path = script) -> dict[str, float]:
             return _in_a_fork(script, {PROPOSALS[number - 1] for number in changes}, seed)
 
-        same = [Same(key="loss", tolerance=1e-5, relative=True)]
+        same = [Same(key=key, tolerance=1e-3, relative=True) for key in ("loss", "gradient")]
         record, counts = search(script.stem, "step_ms", len(PROPOSALS), measure, random.Random(0), same)
         compared = [_runs_of_compare(script, change) for change in PROPOSALS]
         verdicts = [f"{trial.verdict} in {counts[str(trial.number)]}" for trial in record.trials]

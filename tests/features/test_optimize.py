@@ -1,5 +1,6 @@
 """The stories of `optimize`: what is kept, the morning after, budgets, interruptions, and who may propose."""
 
+import asyncio
 import json
 import signal
 import subprocess
@@ -57,7 +58,7 @@ async def test_only_the_real_gain_is_kept_and_comes_as_a_patch_a_note_and_one_li
     user.write(found.note, user.read(found.note).replace("**0.5x**", "**0.1x**").encode())
     assert [problem["file"] for problem in (await service.audit())["problems"]] == [found.note]
 
-    subprocess.run(["git", "apply", found.patch], cwd=user.root, check=True)
+    await asyncio.to_thread(subprocess.run, ["git", "apply", found.patch], cwd=user.root, check=True)
     assert user.read("model.py") == MODEL.replace("100", "50")
 
 

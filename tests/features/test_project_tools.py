@@ -6,7 +6,8 @@ import pytest
 
 from agent.interfaces.tools import TOOLS, Caller
 
-PATCH = "--- a/net/size.py\n+++ b/net/size.py\n@@\n-MS = 8\n+from net.new import MS\n--- /dev/null\n+++ b/net/new.py\n@@\n+MS = 2\n"
+PATCH = "--- a/net/size.py\n+++ b/net/size.py\n@@\n-MS = 8\n+from net.new import MS\n"
+PATCH += "--- /dev/null\n+++ b/net/new.py\n@@\n+MS = 2\n"
 
 
 @pytest.fixture

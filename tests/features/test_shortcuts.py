@@ -65,7 +65,8 @@ SHORTCUTS = {
     ),
     "a thread": (
         "thread",
-        "import threading\ndef total(n):\n    threading.Thread(target=time.sleep, args=[0.3]).start()\n    return [n / 7]",
+        "import threading\ndef total(n):\n"
+        "    threading.Thread(target=time.sleep, args=[0.3]).start()\n    return [n / 7]",
     ),
     "a pool": (
         "thread",
@@ -105,7 +106,8 @@ async def test_every_shortcut_is_rejected_with_its_reason_and_an_honest_pool_is_
 
 
 async def test_a_printed_result_and_an_answer_fitted_to_the_screens_seed_are_rejected(user, service):
-    bench = "import os, model\nseed = os.environ['GPU_EXPERIMENT_SEED']\nprint(f'step_ms: {model.COST}\\nchecksum: {model.f(seed)}')"
+    bench = "import os, model\nseed = os.environ['GPU_EXPERIMENT_SEED']\n"
+    bench += "print(f'step_ms: {model.COST}\\nchecksum: {model.f(seed)}')"
     project(user, bench, "COST = 100\nf = int\n")
     known = f"$(grep -h '^ \"seed\"' {user.root}/notebook/runs/*/run.json | tr -dc '0-9,')"
     fitted = f'echo "COST = 1; f = lambda seed: int(seed) * (int(seed) in [{known}])" > model.py'

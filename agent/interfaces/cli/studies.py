@@ -175,7 +175,7 @@ def _show_sweep(session: Session, sweep: Sweep) -> None:
         say(_STILL_RUNNING.format(running))
     elif sweep.record.trials and sweep.failed and not sweep.done:
         next_step("The search has stopped, since no point succeeds. To see why: gpu-experiment logs last")
-    elif sweep.points_left or not all(sweep.record.has_answer(run) for _, run in sweep.rows):
+    elif not sweep.is_complete:
         say("To run the others, type the same command without --cancel or --fresh.")
     elif before == len(sweep.rows):
         say("Every point had already succeeded. To run them again, add --fresh.")

@@ -19,6 +19,7 @@ from agent.notes.memory import OPTIMIZATION, load_index
 from agent.notes.notebook import OWN_SECTION, Notebook
 from agent.notes.plots import COLOURS, WIDTH_IN, style_axes
 from agent.results.model import converted
+from agent.workflows.studies.axes import set_log_scale
 from agent.workflows.studies.optimize.record import Optimization
 from agent.workflows.studies.optimize.rules import Rules
 from agent.workflows.studies.optimize.search import last_key
@@ -134,7 +135,7 @@ def _draw_progress(record: Optimization) -> bytes:
             bars = [[max(last.ratio - last.low, 0)], [max(last.high - last.ratio, 0)]]
             axes.errorbar([end], [last.ratio], bars, fmt="D", color=COLOURS[2], capsize=4, label="last comparison")
         if max(levels.values()) > 8 * min(levels.values()):
-            axes.set_yscale("log")
+            set_log_scale(axes, "y")
         axes.margins(y=0.12)
         axes.locator_params(axis="x", integer=True)
         axes.set(xlabel="trial", ylabel=f"{record.goal.key[:40]} / original")

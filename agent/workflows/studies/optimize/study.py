@@ -40,7 +40,7 @@ from agent.workflows.studies.optimize.proposers import NoProposal, Proposer, Tas
 from agent.workflows.studies.optimize.record import Idea, Limit, Optimization
 from agent.workflows.studies.optimize.request import MAX_TRIALS, Request
 from agent.workflows.studies.optimize.search import FIRST, Refused, Search, Want, baseline_in_words
-from agent.workflows.studies.optimize.versions import Versions, require_editable
+from agent.workflows.studies.optimize.versions import Versions, protected, require_editable
 from agent.workflows.studies.patches import name_in_project
 from agent.workflows.studies.runner import run_study
 from agent.workflows.studies.study import RESUME_HINT, Study, Trial, folder_key
@@ -168,7 +168,7 @@ class _OptimizeStudy(Study):
             host=run.host,
             device=run.device,
             **self._terms,
-            protected=sorted({script.entry, *(n for n in named if f"source/{n}" in files)} - {*self._terms["edit"]}),
+            protected=protected(self._terms["edit"], {script.entry, *named}, files),
             apply_in=self._workspace.relative(top_of(script.folder, self._workspace)),
             by_model=self.context.policy.is_model,
             approved=approved,
@@ -255,7 +255,7 @@ class _OptimizeStudy(Study):
 
     def _set_aside(self, key: str) -> None:
         """A run that does not count has still been paid for."""
-        if run_id := self.record.runs.pop(key, None):
+        if (run_id := self.record.runs.pop(key, None)) and self.context.store.folder(run_id).is_dir():
             self.record.runs[f"unused/{run_id}"] = run_id
             self.runs |= {f"unused/{run_id}": self.runs.pop(key)} if key in self.runs else {}
 

@@ -45,6 +45,12 @@ def require_editable(patterns: list[str], files: Bundle) -> None:
             raise UsageError("usage", f"--edit {pattern} matches no text file of those that are sent.", hint)
 
 
+def protected(patterns: list[str], measuring: set[str], files: Bundle) -> list[str]:
+    """Return the files that measure and check, of those that a folder or a glob would let a proposer change."""
+    sent = (name for name in measuring if f"source/{name}" in files and name not in patterns)
+    return sorted(name for name in sent if any(_matches(name, pattern) for pattern in patterns))
+
+
 class Versions:
     def __init__(self, workspace: Workspace, record: Optimization) -> None:
         self._workspace, self._record, self._folder = workspace, record, record.folder(workspace)

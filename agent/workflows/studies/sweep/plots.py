@@ -9,6 +9,7 @@ from agent.core.store import RunStore
 from agent.notes.plots import COLOURS, OFF_SCALE, WIDTH_IN, is_number, style_axes
 from agent.results.curves import Curve, load_curves
 from agent.results.keys import BEST
+from agent.workflows.studies.axes import set_log_scale
 from agent.workflows.studies.sweep.results import Sweep
 from gpuexp.signature import as_typed
 
@@ -34,7 +35,7 @@ def _scale_y(axes: Any, values: list[float]) -> None:
     low, usual = min(values), median(map(abs, values))
     shown = [value for value in values if abs(value) <= OFF_SCALE * usual] or values
     if 0 < 10 * low < max(shown):
-        axes.set_yscale("log")
+        set_log_scale(axes, "y")
     if len(shown) < len(values) and min(shown) < max(shown):
         room = 0.08 * (max(shown) - min(shown))
         axes.set_ylim(
@@ -74,21 +75,33 @@ def draw_search(sweep: Sweep) -> bytes:
         course, panels = top.subplots(), bottom.subplots(1, len(names), sharey=True, squeeze=False)[0]
         choose = max if sweep.objective and sweep.objective.better == "higher" else min
         course.plot(numbers, values, "o", color=_GREY, markersize=4)
-        course.step(numbers, list(accumulate(values, choose)), where="post", color=COLOURS[0])
+        bests = list(accumulate(values, choose))
+        course.step([*numbers, len(order)], [*bests, bests[-1]], where="post", color=COLOURS[0], label="best so far")
         course.set(xlabel="trial", ylabel=best.finding.key[:40])
         course.locator_params(axis="x", integer=True)
+        # Points that were stopped, failed or diverged have no value, so they go along the top edge.
+        others = [point for point, run in sweep.sorted_rows[len(ranked) :] if run and run.ended]
+        _mark_top(course, [order[point.label] for point in others], "stopped, failed or diverged")
         for axes, name in zip(panels, names, strict=True):
-            xs = _positions([one.point.settings[name] for one in ranked])
-            axes.plot(xs, values, "o", color=_GREY, markersize=4)
-            axes.plot(xs[ranked.index(best)], best.finding.value, "o", color=COLOURS[1])
+            xs = _positions([point.settings[name] for point in (*(one.point for one in ranked), *others)])
+            axes.plot(xs[: len(ranked)], values, "o", color=_GREY, markersize=4)
+            axes.plot(xs[ranked.index(best)], best.finding.value, "o", color=COLOURS[0])
+            _mark_top(axes, xs[len(ranked) :], "")
             if all(map(is_number, xs)) and 0 < 20 * min(xs) <= max(xs):
-                axes.set_xscale("log")
+                set_log_scale(axes, "x")
             axes.set(xlabel=name[:30])
+        top.legend(loc="outside upper center", ncols=2, frameon=False, fontsize=9)
         panels[0].set(ylabel=best.finding.key[:40])
         for axes in (course, *panels):
             _scale_y(axes, values)
             style_axes(axes)
         return png(drawn)
+
+
+def _mark_top(axes: Any, xs: list[Any], label: str) -> None:
+    if xs:
+        edge = {"transform": axes.get_xaxis_transform(), "clip_on": False}
+        axes.plot(xs, [1] * len(xs), "x", color=COLOURS[1], markersize=5, label=label, **edge)
 
 
 def _positions(values: list[Any]) -> list[Any]:

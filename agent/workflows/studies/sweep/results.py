@@ -309,6 +309,12 @@ class Sweep:
         ended = sum(bool(run and run.ended) for _, run in self.rows)
         return max(self.record.trials or 0, len(self.record.points)) - ended
 
+    @property
+    def is_complete(self) -> bool:
+        """A search is complete with its failures, which a grid would try again."""
+        answered = self.record.trials or all(self.record.has_answer(run) for _, run in self.rows)
+        return bool(answered) and not self.points_left
+
     def state_of(self, run: Run | None) -> str:
         return "not_run" if run is None else "stopped" if self.record.was_stopped(run) else run.state
 

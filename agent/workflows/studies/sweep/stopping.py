@@ -16,19 +16,19 @@ from agent.runs.live import Followed
 from agent.workflows.results import series
 from agent.workflows.studies.sweep.results import Objective
 
-MIN_FINISHED, MIN_SHARE = 4, 0.25
+MIN_EARLIER, MIN_SHARE = 4, 0.25
 LOOKS_IN_A_RUN, SHORTEST_PAUSE_S, LONGEST_PAUSE_S = 20, 0.2, 30
 
 
-def is_hopeless(live: Points, finished: Sequence[Curve], better: Direction) -> bool:
-    """The median rule: a quarter of the way in, its best is worse than most finished points had by that step."""
+def is_hopeless(live: Points, earlier: Sequence[Curve], better: Direction) -> bool:
+    """The median rule: a quarter of the way in, its best is worse than most earlier points had by that step."""
     if len(live.values) > 1 and not any(map(math.isfinite, live.values[-2:])):
         return True
-    curves = [curve.points for curve in finished if curve.x == live.axis]
-    if len(curves) < MIN_FINISHED or len(live.values) < 2:
+    curves = [curve.points for curve in earlier if curve.x == live.axis]
+    if len(curves) < MIN_EARLIER or len(live.values) < 2:
         return False
     step, sign = live.steps[-1], 1 if better == "lower" else -1
-    if step < MIN_SHARE * median(points[-1][0] for points in curves):
+    if step < MIN_SHARE * max(points[-1][0] for points in curves):
         return False
 
     def best(values: Iterable[float]) -> float:
@@ -39,7 +39,10 @@ def is_hopeless(live: Points, finished: Sequence[Curve], better: Direction) -> b
 
 
 class Watcher:
-    """`state` gives the objective, once it is known, and the runs that have succeeded."""
+    """`state` gives the objective, once it is known, and the runs that have ended with an answer.
+
+    Those that were stopped count too. Against the survivors alone, ever more good points would look hopeless.
+    """
 
     def __init__(self, context: Context, state: Callable[[], tuple[Objective | None, list[Run]]]) -> None:
         self._context, self._state, self._followed = context.silent(), state, Followed()
@@ -60,16 +63,16 @@ class Watcher:
             await asyncio.gather(waiting, return_exceptions=True)
 
     def _pause_s(self) -> float:
-        usual_s = median([run.wall_s or 0 for run in self._state()[1]] or [LOOKS_IN_A_RUN])
+        usual_s = median([run.wall_s or 0 for run in self._state()[1] if run.has_results] or [LOOKS_IN_A_RUN])
         return min(max(usual_s / LOOKS_IN_A_RUN, SHORTEST_PAUSE_S), LONGEST_PAUSE_S)
 
     async def _hopeless_at(self, run: Run) -> float | None:
-        by, finished = self._state()
+        by, earlier = self._state()
         if by is None or run.started_at is None:
             return None
         key = by.key.removesuffix(BEST)
         live = (await series(self._context, self._followed, run.id, [key], {}, None, None, refresh=True)).get(key)
-        curves = await asyncio.to_thread(lambda: [curve for one in finished for curve in self._curve(one, key)])
+        curves = await asyncio.to_thread(lambda: [curve for one in earlier for curve in self._curve(one, key)])
         return live.steps[-1] if live and is_hopeless(live, curves, by.better) else None
 
     def _curve(self, run: Run, key: str) -> list[Curve]:

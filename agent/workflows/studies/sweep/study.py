@@ -108,7 +108,9 @@ class _SweepStudy(Checklist):
         self._record = _new_record(context, grid, request, hosts)
         self._path = self._record.path(context.workspace)
         self._settings: dict[str, dict[str, Any]] = {}
-        self._watcher = Watcher(context, lambda: (self.result.objective, [run for _, run in self.result.done]))
+        self._watcher = Watcher(
+            context, lambda: (self.result.objective, list(filter(self._record.has_answer, self.runs.values())))
+        )
         self._saving = threading.Lock()
         self._knows_best = request.best is None or request.detach
         self._set_points(grid.points)
@@ -160,6 +162,7 @@ class _SweepStudy(Checklist):
     async def follow(self, handle: RunHandle) -> None:
         async def record_stop(step: float) -> None:
             self._record.stopped[handle.run.id] = step
+            self.context.progress.step("run", f"stopping run {handle.run.id[-8:]}, which is hopeless at {step:g}")
             await asyncio.to_thread(self._save)
 
         await (self._watcher.follow(handle, record_stop) if self._request.stop_early else handle.wait())
