@@ -33,8 +33,8 @@ async def test_the_listing_has_the_project_and_nothing_private(user, model):
         "train.py",
         "net/size.py",
     ]
-    assert (await model("list_files", path="out"))["files"] == [{"path": "out/a.txt", "bytes": 0}]
-    assert [await model("list_files", path=path) for path in ("hosts", "..")] == ["not_allowed"] * 2
+    assert (await model("list_files", folder="out"))["files"] == [{"path": "out/a.txt", "bytes": 0}]
+    assert [await model("list_files", folder=path) for path in ("hosts", "..")] == ["not_allowed"] * 2
 
 
 async def test_a_patch_runs_only_with_leave_without_secrets_and_changes_no_file(user, model, monkeypatch):

@@ -108,7 +108,7 @@ class AnalyzeArguments(Part):
 
 
 class FilesArguments(Page):
-    path: str = Field(default=".", description="A folder in the workspace.")
+    folder: str = Field(default=".", description="In the workspace.")
 
 
 class ForgetArguments(OfRun):
@@ -264,8 +264,8 @@ async def analyze(caller: Caller, args: AnalyzeArguments) -> ToolReply:
 @TOOLS.add(Effect.READS)
 async def list_files(caller: Caller, args: FilesArguments) -> ToolReply:
     """The project's files that you may read, shallow first, with their sizes in bytes. Free."""
-    files = await asyncio.to_thread(readable_files, caller.service.workspace, args.path)
-    step = "Call read with a file's path. A name that ends in / is a folder that is left out; list it by its path."
+    files = await asyncio.to_thread(readable_files, caller.service.workspace, args.folder)
+    step = "Call read with a file's path. A name that ends in / is a folder that is left out; pass it as `folder`."
     return replies.page("files", files, args.offset, next=step, total=len(files))
 
 

@@ -69,9 +69,8 @@ class Rules:
 
     def outlook(self, gains: Sequence[float], noise: float) -> Literal["hopeless", "open", "promising"]:
         """Wald's sequential test of no gain against the smallest that is pursued. `noise` is that of single runs."""
-        spread = noise * math.sqrt(2)
-        if len(gains) > 4:  # A shared seed may cancel most of the noise.
-            spread = min(spread, deviation(gains))
+        # A shared seed may cancel most of the noise, and a host may have got busier.
+        spread = deviation(gains) if len(gains) > 3 else noise * math.sqrt(2)
         if len(gains) > 1 and not any(gains):
             return "hopeless"
         aim, may_hiccup = max(2 * self._margin, self._plan.aim * spread), self._goal.is_speed and noise > 0

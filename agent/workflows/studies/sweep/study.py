@@ -129,7 +129,8 @@ class _SweepStudy(Checklist):
         record, grid, count = self._record, self._grid, len(self.trials)
         record.points.append(point)
         hosts, series = (point.host,) if point.host else tuple(record.hosts), point.series if point.gpus else None
-        for key, seed in zip(record.keys(point), grid.seeds or [None], strict=True):
+        seeds: list[int | None] = [*grid.seeds] or [None]
+        for key, seed in zip(record.keys(point), seeds, strict=True):
             title = f"{len(record.points)}/{total} {key}"
             self.trials.append(Trial(key, title, self._program, grid.spec(point, seed), hosts, series))
             self._settings[key] = grid.fixed | point.settings
