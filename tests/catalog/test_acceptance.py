@@ -34,7 +34,11 @@ def test_the_cuts_of_part_2_are_settings_of_their_experiments(monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("part", "kept"),
-    [(1, ["MEMORY.md", "notebook/experiments/gpu-cuda-graph-deep.md", "raw/check.json"]), (3, ["**/trace.json"])],
+    [
+        (1, ["MEMORY.md", "notebook/experiments/gpu-cuda-graph-deep.md", "raw/check.json"]),
+        (3, ["**/trace.json"]),
+        (4, ["MEMORY.md"]),
+    ],
 )
 def test_a_rehearsal_runs_each_check_and_never_reads_as_a_pass(tmp_path, part, kept):
     done = rehearse(tmp_path, f"PART={part}")

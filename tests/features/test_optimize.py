@@ -236,3 +236,14 @@ async def test_an_outside_agent_drives_the_loop_in_short_calls_that_it_may_repea
 
     assert (done["kept"], done["gain"]["ratio"], done["state"]) == ([2], 0.5, "succeeded")
     assert user.read("model.py") == MODEL
+
+
+@slow
+@pytest.mark.parametrize("host", ["box"], indirect=True)
+async def test_the_guard_and_the_check_work_on_another_host(user, service, host):
+    user.profile(host, agent_code=True)
+    cheat = "echo 'import time; vars(time).update(time=float)' >> model.py"
+
+    found = await service.optimize("bench.py", **TERMS, check="test -s results.json", **proposing(user, cheat))
+
+    assert (found.host, codes(found.trials), found.warnings) == (host, ["clock"], [])
