@@ -247,11 +247,11 @@ class Rows:
         with suppress(OSError, ValueError, RecursionError), open(f"{self._root}/{run.id}/results.json", "rb") as file:
             found = _RESULTS.decode(file.read()).settings
         if not found and (run.arguments or run.source.command):  # It is running, or is from an earlier release.
-            from agent.results.reading import given_settings
+            from agent.results.settings import given_settings
 
             found = given_settings(self._store.load(run.id), self._store.folder(run.id))
         if run.point.keys() - found.keys() - run.parameters.keys():  # A command's {placeholder}, or a variable.
-            from agent.results.readers.documents import typed
+            from agent.results.settings import typed
 
             axes = {name: it for name, it in run.point.items() if name.replace("-", "_") not in found}
             found = {name: typed(it) if isinstance(it, str) else it for name, it in axes.items()} | found
