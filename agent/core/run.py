@@ -17,6 +17,7 @@ from agent.worker.folder import EXCLUDED, NOT_A_FILE
 
 FORMAT = 1
 VERIFY_PREFIX = "verify:"  # In a rerun's `part_of`, before the id of the run that it repeats.
+PATCH_PREFIX = "patch:"  # In `part_of`, which keeps such a run out of the script's note and MEMORY.md.
 
 
 class State(StrEnum):

@@ -110,6 +110,8 @@ def _table(table: Table, number: int, plotted: Plotter) -> dict[str, Any]:
 def repeat_command(run: Run) -> str:
     """Return the command that repeats a run."""
     source = run.source
+    if source.patched:  # Only its stored source has the patch.
+        return f"gpu-experiment verify {run.id}"
     spec = RunSpec.from_run(run).model_dump(exclude_unset=True, exclude={"why", "allow_busy"})
     is_at_top = not source.cwd and (source.command or (source.in_project and source.origin == source.script))
     implied = {"lang": "en", "seed": 0 if source.uses_kit else None, "root": "." if is_at_top else None}

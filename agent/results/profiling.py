@@ -11,6 +11,7 @@ from agent.core.run import Advice, Remark, Run, State
 from agent.core.settings import settings_of_run
 from agent.core.text import decode, tail
 from agent.results.analysis import Analysis, Limits, analyze
+from agent.results.analysis.source import SourceFile
 from agent.worker.folder import OWN
 
 _ERRORS = {
@@ -124,6 +125,11 @@ def analyses(run: Run, folder: Path) -> tuple[list[Analysis], list[str]]:
             except UsageError as error:
                 problems.append(f"{error.message} {error.hint}")
     return read, problems
+
+
+def annotated_source(run: Run, folder: Path) -> list[SourceFile]:
+    read = analyses(run, folder)[0] if run.profile in WITH_SOURCE else []
+    return [file for analysis in read for file in analysis.sources]
 
 
 def _both_ends(log: Path) -> str:

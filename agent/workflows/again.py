@@ -1,7 +1,7 @@
 """New runs from stored ones: the same with other options, or two in turns until their difference has a verdict."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -11,9 +11,12 @@ from agent.core.settings import validate
 from agent.core.spec import RunSpec
 from agent.runs import resume
 from agent.runs.context import Context
+from agent.runs.prepare import Prepared
 from agent.workflows import run as runs
 from agent.workflows.studies.compare.record import Comparison, Terms
 from agent.workflows.studies.compare.study import Entrant, run_sides
+from agent.workflows.studies.diffs import Changes
+from agent.workflows.studies.patches import with_changes
 
 
 def _repeatable(context: Context, run_id: str) -> Run:
@@ -27,9 +30,14 @@ def _repeatable(context: Context, run_id: str) -> Run:
 async def rerun(context: Context, run_id: str, host: str | None, given: RunSpec, detach: bool) -> Run:
     """Run today's script from its start, with a stored run's options under those that are `given`."""
     run = _repeatable(context, run_id)
+    if run.source.patched:
+        message = f"Run {run.id} had a patch, which is not in your files."
+        raise UsageError("usage", message, f"To repeat it with its patch: gpu-experiment verify {run.id}")
     host = host or run.host
     spec = resume.inherit(given, run, context.workspace, host == run.host)
-    spec = spec.model_copy(update={"timeout_s": given.timeout_s or run.timeout_s})
+    spec = spec.model_copy(
+        update={"timeout_s": given.timeout_s or run.timeout_s, "profile": given.profile or run.profile}
+    )
     path = context.workspace.root / run.source.origin
     program = None if spec.command is not None else path if path.is_file() else run.source.origin
     return await runs.start(context, program, host, spec, detach)
@@ -38,10 +46,15 @@ async def rerun(context: Context, run_id: str, host: str | None, given: RunSpec,
 @dataclass(frozen=True)
 class _Stored(Entrant):
     name: str = ""
+    changes: Changes = field(default_factory=dict)  # The stored files that a patch had changed.
 
     @property
     def label(self) -> str:
         return self.name
+
+    async def patched(self, context: Context, prepared: Prepared) -> Prepared:
+        """They are still a model's code, which gets none of the user's secrets."""
+        return with_changes(prepared, self.changes) if self.changes else prepared
 
 
 async def confirm(context: Context, a: str, b: str, given: dict[str, Any]) -> Comparison:
@@ -62,7 +75,7 @@ def _entrant(context: Context, run: Run) -> Entrant:
     if run.resumed_from:
         hint = "Compare the scripts from their start: gpu-experiment compare A B"
         raise UsageError("usage", f"Run {run.id} resumed another, so it cannot be repeated alone.", hint)
-    if not (source / run.source.script).is_file():
+    if not all((source / name).is_file() for name in (run.source.script, *run.source.patched)):
         raise UsageError("damaged", f"The source of run {run.id} is not in {run.dir}.", "Run it again.")
     spec = resume.inherit(RunSpec(timeout_s=run.timeout_s), run, context.workspace, True)
     # The script is not where it was, so each data folder is told its place.
@@ -70,4 +83,5 @@ def _entrant(context: Context, run: Run) -> Entrant:
     data = [it if it.endswith(f":{at}") else f"{it}:{at}" for it, at in zip(spec.data, places, strict=True)]
     spec = spec.model_copy(update={"root": str(source), "data": data, "why": None})
     program = None if run.source.command is not None else str(source / run.source.script)
-    return _Stored(program, run.host, spec, f"{run.experiment} ({run.id[-8:]})")
+    changes = {name: (source / name).read_bytes() for name in run.source.patched}
+    return _Stored(program, run.host, spec, name=f"{run.experiment} ({run.id[-8:]})", changes=changes)

@@ -20,7 +20,7 @@ from agent.core.store import RunStore
 from agent.core.text import decode, tail
 from agent.core.workspace import Workspace
 from agent.results.analysis.usage import usage_remarks
-from agent.results.profiling import WITH_SOURCE, analyses
+from agent.results.profiling import annotated_source
 from agent.results.telemetry import Node, read_telemetry
 from agent.results.usage import diagnose_use, job_usage, summarise
 from agent.runs import check
@@ -86,8 +86,7 @@ def report_usage(run: Run, workspace: Workspace, bundle: str | os.PathLike[str] 
     run = run.model_copy(update={"usage": list(map(summarise, nodes)), "advice": diagnose_use(run, nodes, folder)})
     remarks = [remark.in_lang(run.lang) for remark in reversed(usage_remarks(job))]
     limit_s = job.time_limit_s or run.timeout_s
-    profiles = analyses(run, folder)[0] if run.profile in WITH_SOURCE else []
-    sources = [asdict(file) for analysis in profiles for file in analysis.sources]
+    sources = [asdict(file) for file in annotated_source(run, folder)]
     made = run.as_json() | {"time_limit_s": limit_s and float(limit_s), "remarks": remarks}
     made["sources"] = masked(sources, known_secrets(workspace)) if sources else []
     if bundle is not None:

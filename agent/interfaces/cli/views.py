@@ -98,8 +98,13 @@ def _show_table(session: Session, found: "Table") -> None:
     rows = []
     for line in found.lines:
         row = line.rows[0]
-        state = "retracted" if row.retracted else row.state
-        facts = [row.id, row.name, state, _age(row.age), None if row.duration is None else _length(row.duration)]
+        facts = [
+            row.id,
+            row.name,
+            row.shown_state,
+            _age(row.age),
+            None if row.duration is None else _length(row.duration),
+        ]
         others = _pairs(line.other_settings), _pairs(line.other_figures)
         rows.append([*facts, *(line.cells.get(column.key) for column in found.columns), *others])
     header = ["id", "name", "state", "age", "duration", *(one.label for one in found.columns), "settings", "figures"]
@@ -140,10 +145,10 @@ async def diff_command(session: Session, a: str, b: str, confirm: bool) -> int:
     A and B are runs' ids, their starts or ends, or `last`.
     """
     if confirm:
-        from agent.interfaces.cli.studies import _follow, _show_comparison
+        from agent.interfaces.cli.studies import _show_comparison, follow
 
         study = session.service.confirm(a, b, progress=session.progress)
-        judged = await _follow(session, "comparison", study, _show_comparison, False)
+        judged = await follow(session, "comparison", study, _show_comparison, False)
         return int(judged.state is not State.SUCCEEDED or any(entry.regressed for entry in judged.findings))
     found = await session.service.diff(a, b)
     session.show(found, lambda: _show_diff(found))

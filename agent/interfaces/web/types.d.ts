@@ -23,8 +23,9 @@ type Row = Timed & {
   states: Record<string, number>;
   why: string | null;
   reason: string | null;
-  retracted: boolean | null;
-  profile: string | null;
+  kind: string | null;
+  shown_state: string | null;
+  is_patched: boolean | null;
   progress: number | null;
   cells: Cells;
   other_settings: Cells;
@@ -43,6 +44,7 @@ type Line = {
   y: (number | null)[];
   smooth: (number | null)[] | null;
 };
+type Group = { label: string; runs: string[]; hidden?: boolean };
 type Drawn = Line & { label: string; color: string; faded: boolean };
 
 type Latest = Record<"step" | "steps" | "epoch" | "epochs" | "seconds_left", number | null> & {
@@ -56,8 +58,8 @@ type Finding = Record<"key" | "value" | "basis" | "spread" | "doubt" | "origin",
 type Run = Timed &
   Record<"id" | "experiment" | "host" | "question" | "repeat" | "script" | "arguments", string> &
   Record<"name" | "why" | "reason" | "note" | "cost" | "verdict" | "command", string | null> &
-  Record<"job_id" | "part_of" | "resumed_from" | "git_commit", string | null> &
-  Record<"ended" | "is_published" | "has_results" | "retracted" | "uses_kit" | "has_uncommitted", boolean> &
+  Record<"job_id" | "study" | "resumed_from" | "git_commit", string | null> &
+  Record<"ended" | "is_published" | "has_results" | "retracted" | "uses_kit", boolean> &
   Record<"settings" | "environment" | "packages", Record<string, unknown>> &
   Record<"files" | "source", { name: string; bytes: number }[]> & {
     device: Named;
@@ -67,6 +69,9 @@ type Run = Timed &
     warnings: Remark[];
     conclusions: Remark[];
     stale: string[];
+    patched: string[];
+    diffs: string[];
+    sources: { title: string; lines: { number: number; text: string; share: number }[] }[];
     checks: { name: string; status: string }[];
     gates: { name: string; passed: boolean; detail: string }[];
     skipped: Named[];
@@ -92,27 +97,50 @@ type StudySummary = { id: string; kind: string; name: string; states: Record<str
 type Study = StudySummary & {
   runs: string[];
   note: string | null;
-  view: { sides?: { runs: string[] }[] } | null;
+  view: { groups: Group[] } | null;
   error: string | null;
 };
+type SweepPoint = { label: string; runs: string[]; device: string | null };
 type SweepView = {
   objective: { key: string; better: string } | null;
-  ranked: { label: string; run: string; device: string; value: number; shown: string }[];
-  unranked: { label: string; run: string | null; state: string }[];
+  ranked: (SweepPoint & { value: number; values: number[]; shown: string })[];
+  unranked: (SweepPoint & { state: string })[];
   effects: {
     setting: string;
-    span: string;
-    levels: { label: string; values: number[]; median: number; shown: string }[];
+    span: string | null;
+    levels: { label: string; values: number[]; unranked: number; median: number | null; shown: string | null }[];
   }[];
   confirm: string | null;
+  has_best: boolean;
+  seeds: number;
+  ignores_seed: boolean;
+  points_left: number;
 };
 type Bounds = Record<"ratio" | "low" | "high" | "difference" | "difference_low" | "difference_high", number | null>;
+type Judged = Bounds & { key: string; verdict: string; n: number; shown: string[] };
+type OptimizationView = Record<"stopped_by" | "patch" | "apply" | "cost", string | null> & {
+  state: string;
+  goal: { key: string; better: string | null };
+  budget: Record<"trials" | "hours" | "cost", number | null>;
+  baseline: { shown: string; noise_pct: number } | null;
+  trials: (Record<"idea" | "diff" | "verdict", string> & {
+    number: number;
+    files: string[];
+    measured: Judged | null;
+    runs: string[];
+    cost: string | null;
+  })[];
+  gain: Judged | null;
+  warnings: Remark[];
+  elapsed_s: number;
+  tokens: number;
+};
 type ComparisonView = {
   kind: string;
   state: string;
   n: number;
   sides: { label: string; device: Named }[];
-  findings: (Bounds & { key: string; verdict: string; shown: string[] })[];
+  findings: Judged[];
   warnings: Remark[];
   terms: { margin_pct: number };
 };

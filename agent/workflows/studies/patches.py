@@ -10,7 +10,7 @@ from pathlib import Path
 from agent.core.catalog import Script
 from agent.core.errors import UsageError
 from agent.core.profile import Profile
-from agent.core.run import Run
+from agent.core.run import PATCH_PREFIX, Run
 from agent.core.secrets import known_secrets, masked
 from agent.core.spec import RunSpec
 from agent.core.text import printable
@@ -23,8 +23,6 @@ from agent.runs.upload.credentials import is_credential
 from agent.runs.upload.withheld import is_hidden
 from agent.workflows import publish
 from agent.workflows.studies.diffs import Changes, apply_patch, diff_of
-
-PATCH_PREFIX = "patch:"  # In `part_of`, which keeps such a run out of the script's note and MEMORY.md.
 
 
 def require_leave(profile: Profile, ask: Ask | None, question: str) -> None:

@@ -1,6 +1,7 @@
 """All that is stored about one run, with its figures as people read them."""
 
 import shlex
+from dataclasses import asdict
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -10,11 +11,14 @@ from agent.core.packages import read_packages
 from agent.core.placeholders import line_without_secrets, without_secrets
 from agent.core.replies import EMPTY_FOLDER
 from agent.core.run import Finding, money
+from agent.core.secrets import masked
 from agent.core.store import RunStore
 from agent.notes.notebook import repeat_command
 from agent.notes.render import both_figures, doubt, figure, origin, reached, spread
 from agent.results.findings import better_bests, headlines
+from agent.results.profiling import annotated_source
 from agent.runs.upload.repository import DIFF_FILE
+from agent.workflows.views.files import secrets_of
 from agent.workflows.views.rows import Rows
 from gpuexp.signature import as_typed
 
@@ -31,7 +35,11 @@ def details(store: RunStore, rows: Rows, run_id: str, lang: str) -> dict[str, An
     folder, source, bests = store.folder(run.id), run.source, better_bests(run.findings)
     (row,) = rows.each([run.id])
     values = zip(row.shape.columns, row.values, strict=True)
+    kernels = [asdict(file) | {"title": file.title.in_lang(lang)} for file in annotated_source(run, folder)]
     return run.model_dump(mode="json", include=_AS_STORED) | {
+        "study": row.study,
+        "patched": source.patched,
+        "sources": masked(kernels, secrets_of(store.workspace, run)) if kernels else [],
         "ended": run.ended,
         "is_published": run.is_published,
         "has_results": run.has_results,
@@ -53,7 +61,7 @@ def details(store: RunStore, rows: Rows, run_id: str, lang: str) -> dict[str, An
         "parameters": {name: as_typed(value) for name, value in run.parameters.items()},
         "files": _listed(folder / "files"),
         "source": _listed(folder / "source"),
-        "has_uncommitted": (folder / DIFF_FILE).is_file(),
+        "diffs": [name for name in ("patch.diff", DIFF_FILE) if (folder / name).is_file()],
     }
 
 

@@ -18,7 +18,7 @@ from agent.runs.policy import ModelPolicy
 
 MAX_TEXT_BYTES, LOG_BYTES, LINE_CHARS = 2**20, 2**17, 4000
 IMAGES = {".png": "png", ".jpg": "jpeg", ".jpeg": "jpeg", ".gif": "gif", ".webp": "webp", ".svg": "svg+xml"}
-_PROSE_AND_CODE = (".py", ".cu", ".cuh", ".c", ".cpp", ".h", ".md", ".ipynb", ".diff", ".html", ".svg")
+_PROSE_AND_CODE = (".py", ".cu", ".cuh", ".c", ".cpp", ".h", ".md", ".ipynb", ".diff", ".patch", ".html", ".svg")
 _MARGIN_BYTES = 2**14  # More than any secret with its name.
 
 

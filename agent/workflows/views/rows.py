@@ -13,13 +13,14 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import lru_cache
 from itertools import groupby
+from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import msgspec
 
 from agent.core.errors import UsageError
 from agent.core.placeholders import without_secrets
-from agent.core.run import FORMAT
+from agent.core.run import FORMAT, PATCH_PREFIX, VERIFY_PREFIX
 from agent.core.store import RunStore
 from agent.core.workspace import Workspace
 from agent.results.keys import BEST
@@ -27,6 +28,7 @@ from gpuexp.signature import as_typed
 
 Value = bool | int | float | str | None
 DAMAGED = "damaged"
+_PATCHED = "+patch"  # Ends the `code` of a run whose files are not the user's.
 SETTING, RESULT = "set.", "result."
 FACTS = {"id": "", "name": "", "state": "", "age": "s", "duration": "s", "host": "", "device": "", "cost": ""}
 FACTS |= {"code": "", "why": "", "part_of": ""}
@@ -69,6 +71,16 @@ def _figure(key: str, unit: str = "", better: str | None = None, host_bound: boo
     return Column(RESULT + key if is_taken else key, key, "figure", unit, better, host_bound)
 
 
+def study_folders(workspace: Workspace) -> dict[str, Path]:
+    """A study is kept in `notebook/KIND/ID/`."""
+    kinds = (kind for kind in workspace.notebook.glob("*/") if kind.name not in ("runs", "experiments"))
+    return {folder.name: folder for kind in kinds for folder in kind.glob("*/")}
+
+
+def kind_of(study_id: str, folder: Path | None) -> str:
+    return folder.parent.name if folder else "verify" if study_id.startswith(VERIFY_PREFIX) else "study"
+
+
 class Row(msgspec.Struct, frozen=True, gc=False):
     id: str
     name: str
@@ -95,6 +107,22 @@ class Row(msgspec.Struct, frozen=True, gc=False):
     @property
     def ended(self) -> bool:
         return self.state not in ("queued", "running")
+
+    @property
+    def study(self) -> str | None:
+        """A run with a patch has a `part_of` too, but stands alone."""
+        return None if self.part_of is None or self.part_of.startswith(PATCH_PREFIX) else self.part_of
+
+    @property
+    def is_patched(self) -> bool:
+        return (self.code or "").endswith(_PATCHED)
+
+    @property
+    def shown_state(self) -> str:
+        """This says why a run that succeeded has no figures."""
+        return (
+            "retracted" if self.retracted else "profiled" if self.profile and self.state == "succeeded" else self.state
+        )
 
     @property
     def age(self) -> float:
@@ -125,6 +153,7 @@ class _Source(msgspec.Struct):
     sha256: str
     uses_kit: bool
     command: str | None = None
+    patched: list[str] = []
 
 
 class _Device(msgspec.Struct):
@@ -179,6 +208,7 @@ class Rows:
     """The rows of one workspace. Any thread may use it."""
 
     def __init__(self, workspace: Workspace) -> None:
+        self.workspace = workspace
         self._store, self._root = RunStore(workspace), str(workspace.runs)
         self._known: dict[str, tuple[tuple[int, int, int], Row]] = {}
         self._lock = threading.Lock()
@@ -236,7 +266,7 @@ class Rows:
             origin=run.source.origin,
             host=run.host,
             device=run.device.name,
-            code=None if run.source.command else run.source.sha256[:7],
+            code=("" if run.source.command else run.source.sha256[:7]) + _PATCHED * bool(run.source.patched) or None,
             retracted=run.retracted,
             unfinished=run.placement.accepted if is_going else run.started_at is not None and not is_written,
             **{name: getattr(run, name) for name in copied},
@@ -247,11 +277,11 @@ class Rows:
         with suppress(OSError, ValueError, RecursionError), open(f"{self._root}/{run.id}/results.json", "rb") as file:
             found = _RESULTS.decode(file.read()).settings
         if not found and (run.arguments or run.source.command):  # It is running, or is from an earlier release.
-            from agent.results.reading import given_settings
+            from agent.results.settings import given_settings
 
             found = given_settings(self._store.load(run.id), self._store.folder(run.id))
         if run.point.keys() - found.keys() - run.parameters.keys():  # A command's {placeholder}, or a variable.
-            from agent.results.readers.documents import typed
+            from agent.results.settings import typed
 
             axes = {name: it for name, it in run.point.items() if name.replace("-", "_") not in found}
             found = {name: typed(it) if isinstance(it, str) else it for name, it in axes.items()} | found

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 from pydantic import Field, field_validator
@@ -19,11 +20,25 @@ from agent.core.workspace import Workspace
 from agent.results.keys import is_setting
 from agent.workflows.views import conditions
 from agent.workflows.views.conditions import is_number
-from agent.workflows.views.rows import DAMAGED, RESULT, Column, Row, Rows, Shape, Value, columns_of, value_of
+from agent.workflows.views.rows import (
+    DAMAGED,
+    RESULT,
+    SETTING,
+    Column,
+    Row,
+    Rows,
+    Shape,
+    Value,
+    columns_of,
+    kind_of,
+    study_folders,
+    value_of,
+)
 from gpuexp.units import quantity
 
 MAX_SETTINGS, MAX_FIGURES, MAX_OTHERS, MAX_MEMBERS, CELL_CHARS = 4, 3, 2, 100, 40
 ALWAYS_SHOWN = ("id", "name", "state", "age", "duration")
+_OF_ONE_RUN = ("why", "reason", "shown_state", "is_patched")
 _INCIDENTAL = re.compile(r"(dir|path|file|name|out|output|_id)$")  # These differ in every run, and explain nothing.
 
 # Each column of the CSV that is not a setting or a figure, and its field of a row.
@@ -58,6 +73,7 @@ class Line:
 
     rows: list[Row]
     study: str | None
+    kind: str | None  # The study's.
     cells: dict[str, str]
     # What a run has to show where the columns belong to other scripts.
     other_settings: dict[str, str]
@@ -69,6 +85,7 @@ class Line:
         return {
             "id": self.study or row.id,
             "study": self.study,
+            "kind": self.kind,
             "runs": [one.id for one in self.rows[:MAX_MEMBERS] if one.state != DAMAGED],
             "count": len(self.rows),
             "name": " · ".join(list(dict.fromkeys(one.name for one in self.rows))[:3]),
@@ -77,7 +94,7 @@ class Line:
             "created_at": max(one.created_at for one in self.rows).isoformat(),
             "started_at": None if self.study or not row.started_at else row.started_at.isoformat(),
             "wall_s": sum(one.wall_s or 0 for one in self.rows) or None,
-            **{name: None if self.study else getattr(row, name) for name in ("why", "reason", "retracted", "profile")},
+            **{name: None if self.study else getattr(row, name) for name in _OF_ONE_RUN},
             "progress": latest and _share_done(latest),
             "cells": self.cells,
             "values": {} if self.study else {one.key: value_of(row, one) for one in columns},
@@ -152,17 +169,25 @@ def table(rows: Rows, query: Query, live: Mapping[str, Latest], progress: Progre
     found = conditions.in_order(found, *order) if order else found
     groups: dict[tuple[bool, str], list[Row]] = defaultdict(list)
     for row in found:
-        groups[(True, row.part_of) if query.fold and row.part_of else (False, row.id)].append(row)
+        groups[(True, row.study) if query.fold and row.study else (False, row.id)].append(row)
     shown = list(groups.items())[query.offset :][: query.limit]
     basis = list(groups.values()) if query.count else [members for _, members in shown]
     differing = _differing([row for members in basis for row in members])
+    if query.fold:  # A study has many seeds, and their range says nothing.
+        alone = _differing([members[0] for members in basis if not members[0].study])
+        for origin, own in differing.items():
+            differing[origin] = [one for one in own if one.key != f"{SETTING}seed" or one in alone.get(origin, ())]
     if query.columns is None:
         columns = _telling(basis, differing, known, [*asked, *(order[:1] if order else ())])
     else:
         names = [name for name in query.columns if name in known or (stored and not query.lenient)]
         columns = list(dict.fromkeys(conditions.column_named(name, known) for name in names))
         columns = [one for one in columns if one.key not in ALWAYS_SHOWN]
-    lines = [_line(members, key if is_study else None, columns, differing, query) for (is_study, key), members in shown]
+    folders = study_folders(rows.workspace) if query.fold else {}
+    lines = [
+        _line(members, key if is_study else None, folders, columns, differing, query)
+        for (is_study, key), members in shown
+    ]
     return Table(lines, columns, known, len(groups), len(found), len(stored), order and (order[0].key, order[1]), live)
 
 
@@ -216,6 +241,7 @@ def _telling(
         return [key for key in counts if key in top]
 
     is_edited = len({(row.origin, row.code) for row in rows}) > len({row.origin for row in rows})
+    is_edited |= any(len(members) == 1 and members[0].is_patched for members in lines)
     keys = ["host", "device", *(["code"] if is_edited else []), *common(settings, MAX_SETTINGS)]
     keys += common(figures, MAX_FIGURES) + [one.key for one in asked if one.kind != "fact"]
     keys += ["cost"] if any(row.cost is not None for row in rows) else []
@@ -226,7 +252,12 @@ def _telling(
 
 
 def _line(
-    rows: list[Row], study: str | None, columns: Sequence[Column], differing: Mapping[str, list[Column]], query: Query
+    rows: list[Row],
+    study: str | None,
+    folders: Mapping[str, Path],
+    columns: Sequence[Column],
+    differing: Mapping[str, list[Column]],
+    query: Query,
 ) -> Line:
     def cells(chosen: Sequence[Column]) -> dict[Column, str]:
         return {one: text for one in chosen if (text := _cell(rows, one, query.lang))}
@@ -236,7 +267,8 @@ def _line(
     for kind, own in (("setting", differing.get(rows[0].origin, [])), ("figure", headlines)):
         is_left_out = query.columns is None and not any(one.kind == kind for one in shown)
         others.append({one.label: text for one, text in cells(own[:MAX_OTHERS] if is_left_out else []).items()})
-    return Line(rows, study, {one.key: text for one, text in shown.items()}, *others)
+    kind = study and kind_of(study, folders.get(study))
+    return Line(rows, study, kind, {one.key: text for one, text in shown.items()}, *others)
 
 
 def _cell(rows: Sequence[Row], column: Column, lang: str) -> str | None:

@@ -30,10 +30,10 @@ export class Curves {
   /** Whether the points that are held were made with other options, so that none can be kept. */
   isStale = true;
   isLive = true;
-  /** @type {string | null} */
+  /** The `name` of the legend's entry under the mouse. @type {string | null} */
   pointedAt = null;
-  /** A comparison's runs, by side. They then have their side's colour, and no legend. @type {string[][] | null} */
-  sides = null;
+  /** Runs that share a colour and an entry in the legend, such as a comparison's side. @type {Group[] | null} */
+  groups = null;
 
   /** @param {AbortSignal} signal @param {string[]} runs @param {{telemetry?: boolean, empty?: string}} [options] */
   constructor(signal, runs, { telemetry = false, empty = "" } = {}) {
@@ -58,9 +58,9 @@ export class Curves {
     });
   }
 
-  /** @param {string[]} runs */
-  setRuns(runs) {
-    this.runs = runs.slice(0, MAX_RUNS);
+  /** @param {string[]} runs @param {Group[] | null} [groups] */
+  setRuns(runs, groups = null) {
+    [this.runs, this.groups, this.sources] = [runs.slice(0, MAX_RUNS), groups, []];
     this.refresh();
   }
 
@@ -153,7 +153,7 @@ export class Curves {
     const hasOtherSources = hadSources !== JSON.stringify(this.sources);
     if (hasOtherSources) this.showLegend();
     this.controls.hidden = !reply.total;
-    this.legend.hidden = !reply.total || this.sides !== null || (this.sources.length < 2 && !this.telemetry);
+    this.legend.hidden = !reply.total || (this.sources.length < 2 && !this.telemetry);
     this.showFoot(reply);
     await this.draw(hasOtherSources ? null : changed);
   }
@@ -171,55 +171,62 @@ export class Curves {
     );
   }
 
-  hiddenLines() {
+  /** The address has the names of the entries that the user has switched. */
+  switched() {
     return option("hide").split(",").filter(Boolean);
   }
 
-  /** @param {string} id */
-  colorOf(id) {
-    if (this.sides) return colorAt(this.sides.findIndex((runs) => runs.includes(id)));
-    return colorAt(this.telemetry ? this.sources.findIndex((source) => source.id === id) : this.runs.indexOf(id));
+  /** Return what the legend lists. */
+  entries() {
+    const labels = new Map(this.sources.map(({ id, label }) => [id, label]));
+    const ids = this.telemetry ? [...labels.keys()] : this.runs;
+    /** @type {Group[]} */
+    const groups = this.groups ?? ids.map((id) => ({ label: labels.get(id) ?? "", runs: [id] }));
+    return groups.flatMap(({ label, runs, hidden = false }, place) => {
+      if (!runs.some((id) => labels.has(id))) return [];
+      const name = this.telemetry ? label : short(runs[0]);
+      return [{ name, label, runs, color: colorAt(place), isShown: this.switched().includes(name) === hidden }];
+    });
   }
 
   showLegend() {
-    const pointAt = (/** @type {string | null} */ id) => () => {
-      this.pointedAt = id;
+    const pointAt = (/** @type {string | null} */ name) => () => {
+      this.pointedAt = name;
       this.draw();
     };
-    const entry = (/** @type {{id: string, label: string}} */ { id, label }) => {
-      const name = this.telemetry ? label : short(id);
+    const entry = (/** @type {ReturnType<Curves["entries"]>[0]} */ { name, label, runs, color, isShown }) => {
       const onclick = () => {
-        const others = this.hiddenLines().filter((it) => it !== name);
-        setOptions({ hide: String(this.hiddenLines().includes(name) ? others : [...others, name]) });
+        const others = this.switched().filter((it) => it !== name);
+        setOptions({ hide: String(this.switched().includes(name) ? others : [...others, name]) });
         this.pointedAt = null;
         this.showLegend();
         this.draw();
       };
-      const swatch = h("span.swatch", { style: `background:${this.colorOf(id)}` });
-      const pressed = String(!this.hiddenLines().includes(name));
+      const swatch = h("span.swatch", { style: `background:${color}` });
+      const pressed = String(isShown);
+      const isOneRun = !this.telemetry && runs.length === 1;
       return h(
         "span.entry",
-        { onmouseenter: pointAt(id), onmouseleave: pointAt(null) },
+        { onmouseenter: pointAt(isShown ? name : null), onmouseleave: pointAt(null) },
         h("button", { type: "button", "aria-pressed": pressed, title: t("Show or hide"), onclick }, swatch, label),
-        !this.telemetry && h("a", { href: link(["run", id]), "aria-label": `${t("Open")} ${label}` }, "↗"),
+        isOneRun && h("a", { href: link(["run", runs[0]]), "aria-label": `${t("Open")} ${label}` }, "↗"),
       );
     };
-    fill(this.legend, this.sources.map(entry));
+    fill(this.legend, this.entries().map(entry));
   }
 
   /** @param {Set<string> | null} [only] */
   async draw(only = null) {
-    const labels = new Map(this.sources.map(({ id, label }) => [id, label]));
-    const hidden = this.hiddenLines();
+    const shown = this.entries().filter((entry) => entry.isShown);
+    const entries = new Map(shown.flatMap((entry) => entry.runs.map((id) => [id, entry])));
     const drawn = (/** @type {Line} */ line) => {
-      const faded = this.pointedAt !== null && this.pointedAt !== line.id;
-      return { ...line, label: labels.get(line.id) ?? "", color: this.colorOf(line.id), faded };
+      const entry = entries.get(line.id);
+      if (!entry) return [];
+      const label = entry.runs.length > 1 ? `${entry.label} ${short(line.id)}` : entry.label;
+      return [{ ...line, label, color: entry.color, faded: this.pointedAt !== null && this.pointedAt !== entry.name }];
     };
-    const isShown = (/** @type {Drawn} */ line) => !hidden.includes(this.telemetry ? line.label : short(line.id));
     const wanted = [...this.charts].filter(([key]) => !only || only.has(key));
     const log = Boolean(option("log"));
-    await Promise.all(
-      wanted.map(([key, it]) => it.chart.draw(it.lines.map(drawn).filter(isShown), this.zoomOf(key), log)),
-    );
+    await Promise.all(wanted.map(([key, it]) => it.chart.draw(it.lines.flatMap(drawn), this.zoomOf(key), log)));
   }
 }

@@ -63,8 +63,10 @@ export function noteView(wanted, signal) {
 /** @param {string} patch */
 export function patchView(patch) {
   const looks = /** @type {Record<string, string>} */ ({ "+": "added", "-": "removed", "@": "hunk" });
-  const lines = patch.trimEnd().split("\n");
-  return h("pre.patch", { tabindex: 0 }, [...lines.map((line) => h("span", { class: looks[line[0]] }, `${line}\n`))]);
+  const isHeader = /^(diff --git |new file mode |(--- a|\+\+\+ b)\/|(---|\+\+\+) \/dev\/null)/;
+  const shown = (/** @type {string} */ line) =>
+    h("span", { class: isHeader.test(line) ? "hunk" : looks[line[0]] }, `${line}\n`);
+  return h("pre.patch", { tabindex: 0 }, patch.trimEnd().split("\n").map(shown));
 }
 
 /** An image, or text. HTML stays text. @param {string} path @param {AbortSignal} signal */
@@ -75,7 +77,7 @@ export function fileView(path, signal) {
   function content({ image, text }) {
     if (image) return h("img", { src: image, alt: path });
     if (text === null) return h("p.empty", null, t("This file is not text or a small image."));
-    if (path.endsWith(".diff")) return patchView(text);
+    if (/\.(diff|patch)$/.test(path)) return patchView(text);
     const count = text.trimEnd().split("\n").length;
     const numbers = Array.from({ length: count }, (_, at) => at + 1).join("\n");
     return h("div.numbered", { tabindex: 0 }, h("pre", { "aria-hidden": "true" }, numbers), h("pre", null, text));

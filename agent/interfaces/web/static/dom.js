@@ -103,6 +103,11 @@ export function card(title, ...content) {
   return h("section.card", null, title ? h("h2", null, title) : null, content);
 }
 
+/** @param {string} label @param {Child} value @param {Child} [remark] */
+export function tile(label, value, remark) {
+  return h("div.card.tile", null, h("span.muted", null, label), h("b", null, value), h("small.muted", null, remark));
+}
+
 /** A small table that needs no sorting or paging. @param {string[]} header @param {Child[][]} rows */
 export function plainTable(header, rows) {
   const cells = (/** @type {string} */ tag, /** @type {Child[]} */ row) => row.map((cell) => h(tag, null, cell));

@@ -16,17 +16,22 @@ function nameCell(row) {
   const href = link(row.study ? ["study", row.study] : ["run", row.id]);
   const name = row.state === "damaged" ? row.name : h("a", { href }, row.name);
   const tag = row.study
-    ? h("span.count", null, t("{count} runs", { count: row.count }))
+    ? h("span.count", null, word(row.kind ?? "study"), " · ", t("{count} runs", { count: row.count }))
     : h("code", null, short(row.id));
   const remark = row.why ?? (row.state === "succeeded" ? null : row.reason);
-  return [name, tag, remark && h("small", { title: remark }, remark)];
+  return [
+    name,
+    tag,
+    row.is_patched && h("span.count", null, t("patched")),
+    remark && h("small", { title: remark }, remark),
+  ];
 }
 
 /** @param {Row} row */
 function stateCell(row) {
   if (row.study && Object.keys(row.states).length > 1) return badges(row.states);
   const done = row.progress === null ? "" : ` ${Math.round(100 * row.progress)}%`;
-  const state = row.retracted ? "retracted" : row.profile && row.state === "succeeded" ? "profiled" : row.state;
+  const state = row.shown_state ?? row.state;
   return badge(state, word(state) + done);
 }
 

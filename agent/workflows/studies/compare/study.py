@@ -53,6 +53,9 @@ class Entrant:
         words = [*variables, program, *settings, *without_secrets(options.arguments)]
         return " ".join([*words, "(patched)"] if self.patch else words)
 
+    async def patched(self, context: Context, prepared: Prepared) -> Prepared:
+        return await with_patch(context, prepared, self.patch)
+
 
 async def run_sides(
     context: Context, entrants: list[Entrant], terms: Terms, fresh: bool, wait_s: float | None
@@ -62,7 +65,7 @@ async def run_sides(
     deadline = None if wait_s is None else asyncio.get_running_loop().time() + wait_s
     # Each side is checked once, and both before either costs anything.
     sides = [await prepare(context, one.program, one.host, one.spec) for one in entrants]
-    sides = [await with_patch(context, side, one.patch) for side, one in zip(sides, entrants, strict=True)]
+    sides = [await one.patched(context, side) for side, one in zip(sides, entrants, strict=True)]
     study = await asyncio.to_thread(_CompareStudy, context, entrants, sides, terms)
     try:
         with suppress(TimeoutError):

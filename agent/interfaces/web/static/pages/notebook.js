@@ -12,7 +12,7 @@ export function notebookPage(signal) {
 
   /** @param {Replies["search"]["hits"][0]} hit */
   function hitView({ title, text, path, caution, run_id, part_of }) {
-    const target = part_of ? ["study", part_of] : ["run", run_id ?? ""];
+    const target = part_of && !part_of.startsWith("patch:") ? ["study", part_of] : ["run", run_id ?? ""];
     const href = run_id ? link(target) : link(["notebook"], { path });
     return h(
       "a.card.hit",

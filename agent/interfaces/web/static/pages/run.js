@@ -5,7 +5,7 @@ import { link, option } from "../address.js";
 import { watch } from "../api.js";
 import { Curves } from "../curves.js";
 import { fileView, noteView } from "../documents.js";
-import { button, card, fill, h, notice, plainTable } from "../dom.js";
+import { button, card, fill, h, notice, plainTable, tile } from "../dom.js";
 import { logView } from "../log.js";
 import { ago, badge, bytes, digits, duration, lang, length, said, short, t, word } from "../words.js";
 
@@ -25,13 +25,14 @@ function actions(run) {
         }),
       look,
     );
+  const isOwnCode = !run.patched.length; // A rerun takes the user's files, which lack the patch.
   const forget = run.ended
     ? t("Its findings leave MEMORY.md. No file is deleted, and you can restore it.")
     : t("This gives up on a run whose host is gone. It may still be running there.");
   return [
     !run.ended && sure("cancel", t("This stops all its processes. Its log and files are kept."), "danger"),
-    button(word("rerun"), () => askToRepeat(run, "rerun")),
-    run.ended && run.started_at && button(word("resume"), () => askToRepeat(run, "resume")),
+    isOwnCode && button(word("rerun"), () => askToRepeat(run, "rerun")),
+    isOwnCode && run.ended && run.started_at && button(word("resume"), () => askToRepeat(run, "resume")),
     run.has_results &&
       sure("verify", t("This runs its stored source again, up to 3 times, to see if the findings come back.")),
     run.retracted ? sure("restore", t("Its findings count again.")) : sure("forget", forget),
@@ -47,7 +48,7 @@ function heading(run) {
     run.started_at && length(run),
     run.cost && `${t("cost")} ${run.cost}`,
     run.job_id && `Slurm ${run.job_id}`,
-    run.part_of && h("a", { href: link(["study", run.part_of]) }, t("Part of a study")),
+    run.study && h("a", { href: link(["study", run.study]) }, t("Part of a study")),
     run.resumed_from &&
       h("a", { href: link(["run", run.resumed_from]) }, t("Resumed from"), " ", short(run.resumed_from)),
   ];
@@ -58,10 +59,6 @@ function heading(run) {
     (run.why || run.question) && h("p.lead", null, run.why ?? said(run, "question")),
   ];
 }
-
-/** @param {string} label @param {Child} value @param {Child} [remark] */
-const tile = (label, value, remark) =>
-  h("div.card.tile", null, h("span.muted", null, label), h("b", null, value), h("small.muted", null, remark));
 
 /** @param {Latest} latest */
 function progress({ step, steps, epoch, epochs, seconds_left, values }) {
@@ -91,11 +88,27 @@ function cautions(run) {
   };
   return [
     run.reason && !isSaid && notice(run.ended ? "bad" : "info", run.reason),
+    run.patched.length > 0 &&
+      notice("info", t("A patch changed these files, for this run only: {files}", { files: run.patched.join(", ") })),
     run.advice.map(advice),
     run.warnings.map((warning) => notice("warn", said(warning, "text"))),
     run.stale.length > 0 && notice("warn", t("Changed since this run: {files}", { files: run.stale.join(", ") })),
     run.has_results && run.conclusions.map((sentence) => h("p.lead", null, said(sentence, "text"))),
   ];
+}
+
+/** A kernel's source, with each line's share of its stalls or wasted bytes. @param {Run["sources"][0]} source */
+function kernelView({ title, lines }) {
+  const rows = lines.map(({ number, text, share }, at) =>
+    h(
+      "span",
+      { class: at > 0 && number > lines[at - 1].number + 1 && "after-gap", style: `--share:${100 * share}%` },
+      h("b", null, share >= 0.0005 && `${(100 * share).toFixed(1)}%`),
+      h("i", null, number),
+      text,
+    ),
+  );
+  return card(title, h("pre.annotated", { tabindex: 0 }, rows));
 }
 
 /** @param {Run} run */
@@ -160,8 +173,8 @@ function settings(run) {
 /** A list of files beside the chosen one. @param {Run} run @param {"source" | "files"} area @param {AbortSignal} signal */
 function browser(run, area, signal) {
   const files = run[area].map((file) => ({ ...file, path: `${area}/${file.name}` }));
-  if (area === "source" && run.has_uncommitted) {
-    files.push({ name: t("Uncommitted changes"), bytes: 0, path: "uncommitted.diff" });
+  for (const path of area === "source" ? run.diffs : []) {
+    files.push({ name: path === "patch.diff" ? t("The patch") : t("Uncommitted changes"), bytes: 0, path });
   }
   const first = files.find(({ name }) =>
     area === "source" ? name === run.script : /\.(png|jpe?g|svg|gif|webp)$/i.test(name),
@@ -200,7 +213,7 @@ const TABS = {
     /** @type {AbortController | null} */
     let live = null;
     return (run) => {
-      fill(top, cautions(run));
+      fill(top, cautions(run), run.sources.map(kernelView));
       if (run.ended) {
         live?.abort();
         live = null;
