@@ -373,7 +373,7 @@ class Service:
 
         return Follower(self._context, self._rows, self._followed)
 
-    async def table(self, *, progress: Progress | None = None, **query: Any) -> "Table":
+    async def table(self, /, *, progress: Progress | None = None, **query: Any) -> "Table":
         """Return the runs with their settings and figures. `query` has where, sort, search, columns and limit."""
         from agent.workflows.views.table import Query, table
 
@@ -386,14 +386,14 @@ class Service:
 
         return asdict(await asyncio.to_thread(diff, self._context().store, self._rows, a, b))
 
-    async def curves(self, **request: Any) -> Json:
+    async def curves(self, /, **request: Any) -> Json:
         """Return several runs' series, or one run's telemetry, as lines for charts."""
         from agent.workflows.views.curves import Request, curves
 
         wanted = validate(Request, request, "usage", "curves")
         return await asyncio.to_thread(curves, self._context().store, self._rows, self._followed, wanted)
 
-    def curves_csv(self, **request: Any) -> Iterator[bytes]:
+    def curves_csv(self, /, **request: Any) -> Iterator[bytes]:
         """Yield every point of the series `match` as CSV. Each step blocks."""
         from agent.workflows.views.curves import Request, as_csv
 

@@ -1,13 +1,15 @@
 """The users' stories in a real browser. Every page must load nothing from elsewhere, and raise no error."""
 
+import importlib.util
 import re
 
 import pytest
 from playwright.sync_api import expect
 
-from support import eventually, need
+from support import CHECKOUT, eventually, need
 from support.browser import chromium, chromium_path
 from support.dashboard import Ui
+from support.optimizing import FASTER, project, proposing
 from support.proxy import Proxy
 
 pytestmark = pytest.mark.slow
@@ -197,6 +199,70 @@ def test_a_sweep_is_filtered_sorted_overlaid_and_read_and_each_view_survives_a_r
     page.keyboard.press("/")
     page.keyboard.type("quokkas")
     expect(page.locator(".hit")).to_contain_text("Quokkas prefer")
+
+
+def test_an_optimisation_is_watched_from_its_first_idea_to_its_confirmed_gain(user, visit):
+    project(user)
+    gate = user.shared / "gate"
+    cheat = f"sed -i 's/100/1/; s/range(n)/range(9)/' model.py; echo '{MARKUP}'"
+    options = proposing(user, cheat, f"until [ -e {gate} ]; do sleep 0.05; done; {FASTER}")
+    terms = ["--edit", "model.py", "--goal", "step_ms:min", "--same", "checksum", "--trials", 2]
+    page = visit()
+    search = user.start("optimize", "bench.py", *terms, "--proposer", options["proposer"])
+    rows, tiles = page.locator(".grid tbody tr"), page.locator(".tile b")
+    expect(rows).to_have_text([re.compile("benchOptimisation")])
+    go(page, "bench")
+
+    dead_end = page.locator(".card", has=page.get_by_role("heading", name="Dead ends")).locator(".idea")
+    expect(dead_end).to_contain_text(re.compile(f"{re.escape(MARKUP)}It changes the result.*rejected"))
+    expect(tiles).to_have_text(["not confirmed yet", "100", "1 / 2", re.compile(".")])
+    dead_end.locator("summary").press("Enter")
+    page.wait_for_url(re.compile("open=1"))
+    gate.touch()
+    user.finish(search)
+
+    expect(tiles).to_have_text(["0.5x", "100", "2 / 2", re.compile(".")])
+    expect(dead_end.get_by_text("+COST = 1")).to_be_visible()
+    expect(page.locator(".idea", has_text="Halve it")).to_contain_text("kept0.5x")
+    go(page, "Read the patch")
+    expect(page.locator(".patch .added")).to_have_text("+COST = 50")
+    go(page, "Runs")
+    expect(rows).to_have_count(1)
+
+
+def test_a_sweeps_seeds_share_a_colour_and_a_diverged_curve_is_shown_on_request(user, visit):
+    script = """
+        import sys
+        for step in range(1, 4):
+            print("step", step, "loss", float(sys.argv[3]) ** step + int(sys.argv[1]))
+    """
+    user.write("train.py", script)
+    sweep = user.json("sweep", "train.py", "--set", "rate=1000,1,0.5", "--seeds", 2, "--", "{seed}")
+    page = visit(f"#/study/{sweep['id']}")
+
+    ranking = page.locator(".card", has_text="Ranking").locator("tbody tr")
+    expect(ranking).to_have_text([re.compile(it) for it in ("rate=0.5.*0.625 ± 0.7071", "rate=1 *.*1.5 ±", "diverged")])
+    eventually(lambda: [line[-1] for line in drawn(page)] == [0.125, 1.125, 1, 2])
+    first, again, second, _ = page.evaluate(f"{PLOT}.renderers[0].data_source.data.color")
+    assert first == again != second
+    press(page, "rate=1000")
+    page.reload()
+    eventually(lambda: [line[-1] for line in drawn(page)][4:] == [1e9, 1e9 + 1])
+
+
+def test_a_kernels_costly_line_is_marked_and_a_rerun_profiles_it_again(user, visit):
+    need(importlib.util.find_spec("triton"), "Triton")
+    source = user.write("planted.py", (CHECKOUT / "tests/data/kernels/planted.py").read_bytes()).read_text()
+    number, text = next((at, line) for at, line in enumerate(source.splitlines(), 1) if "# out_of_bounds" in line)
+    run = user.json("run", "planted.py", "--profile", "accesses")
+    page = visit(f"#/run/{run['id']}")
+
+    expect(page.locator(".annotated span", has_text="# out_of_bounds")).to_have_text(f"100.0%{number}{text}")
+    press(page, "Rerun")
+    confirm(page, "Rerun")
+    page.wait_for_url(lambda url: run["id"] not in url)
+    assert user.json("wait", "last")["profile"] == "accesses"
+    assert "profiled" in user.type("runs").stdout
 
 
 def test_a_run_over_ssh_is_followed_through_a_cut_link_to_its_note(user, box, visit):

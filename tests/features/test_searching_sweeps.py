@@ -40,6 +40,11 @@ async def test_a_search_uses_both_hosts_extends_and_sorts_its_table(user, servic
     assert re.findall(r"(?m)^\| ([\d.e-]+) \|", note)[: len(ranked)] == [point["settings"]["lr"] for point in ranked]
     assert re.findall(r"/(\w+)\.png", note) == ["search", "curves"]
     assert (await service.audit())["problems"] == []
+    view = (await service.study(found["id"]))["view"]
+    assert [point["label"] for point in view["ranked"]] == [point["label"] for point in ranked]
+    for effect in view["effects"]:  # Each setting is in a few ranges, which count every point.
+        assert len(effect["levels"]) <= 4
+        assert sum(len(level["values"]) + level["unranked"] for level in effect["levels"]) == 14
 
 
 @slow
@@ -53,6 +58,8 @@ async def test_a_hopeless_point_is_stopped_and_not_run_again(user, service):
     assert [point["state"] for point in again.as_json()["points"]] == ["succeeded"] * 4 + ["stopped"]
     assert (found.failed, len(await service.runs())) == ([], 5)
     assert "stopped early, at 3" in user.read(found.note)
+    view = (await service.study(found.record.id))["view"]
+    assert [(point["label"], point["state"]) for point in view["unranked"]] == [("lr=1e-09", "stopped")]
 
 
 async def test_seeds_rank_by_the_mean_and_one_diverged_seed_rules_a_point_out(user, service):
@@ -67,6 +74,22 @@ async def test_seeds_rank_by_the_mean_and_one_diverged_seed_rules_a_point_out(us
     assert "**0.4** ± 0.1414" in user.read(found.note)
     assert "'train.py {seed} --kind steady'" in found.confirm
 
+    view = (await service.study(found.record.id))["view"]
+    assert [(point["shown"], point["values"]) for point in view["ranked"]] == [
+        ("0.4 ± 0.1414", [0.3, 0.5]),
+        ("0.5 ± 0.5657", [0.1, 0.9]),
+    ]
+    assert [(point["label"], point["state"]) for point in view["unranked"]] == [("kind=risky", "diverged")]
+    assert [(len(group["runs"]), group["hidden"]) for group in view["groups"]] == [(2, False), (2, False), (2, True)]
+    assert [(it["label"], it["median"], it["unranked"]) for it in view["effects"][0]["levels"]] == [
+        ("lucky", 0.5, 0),
+        ("risky", None, 1),
+        ("steady", 0.4, 0),
+    ]
+    await service.forget(view["ranked"][0]["runs"][1])
+    view = (await service.study(found.record.id))["view"]
+    assert ([point["state"] for point in view["unranked"]], view["has_best"]) == (["retracted", "diverged"], False)
+
 
 @slow
 async def test_a_loss_that_runs_away_never_wins_by_its_best(user, service):
@@ -75,6 +98,7 @@ async def test_a_loss_that_runs_away_never_wins_by_its_best(user, service):
     found = await service.sweep("train.py", parameters={"x": ["0.1,1e9", "0.9,0.5", "0.9,0.6"]}, best="val_loss.best")
 
     assert found.best.finding.value == 0.5
+    assert [point["state"] for point in (await service.study(found.record.id))["view"]["unranked"]] == ["diverged"]
 
 
 @pytest.mark.parametrize(("best", "paid"), [("val_los", 1), ("val_loss:mni", 0)])

@@ -8,6 +8,8 @@ import subprocess
 
 import pytest
 
+from agent import LabError
+from agent.interfaces.tools import TOOLS, Caller
 from support import eventually
 from support.dashboard import Ui
 from support.proxy import Proxy
@@ -47,6 +49,45 @@ def test_a_difference_is_confirmed_from_the_stored_sources_with_their_data(user)
 
     assert (found["kind"], found["state"]) == ("fresh", "succeeded")
     assert [(it["a"], it["b"]) for it in found["findings"] if it["key"] == "loss"] == [(8, 4)]
+
+
+async def patched_and_plain(user, service):
+    user.profile("local", agent_code=True, secret_env=["WEBHOOK"])
+    user.write("notebook/templates/note.md.j2", "{{ run.id }}")
+    user.write("train.py", "import os, model; print('loss:', model.LOSS); print('has', 'WEBHOOK' in os.environ)")
+    user.write("model.py", "LOSS = 8\n")
+    asked = {"experiment": "train.py", "patch": "--- a/model.py\n+++ b/model.py\n@@\n-LOSS = 8\n+LOSS = 2\n"}
+    patched = await TOOLS["run_experiment"].call(Caller(service.for_model()), asked)
+    return patched["run_id"], (await service.run("train.py")).id
+
+
+async def test_a_run_with_a_patch_stands_alone_and_never_passes_for_the_users_code(user, service, monkeypatch):
+    monkeypatch.setenv("WEBHOOK", "planted-secret")
+    patched, plain = await patched_and_plain(user, service)
+
+    rows, shown = (await service.table(fold=True)).as_json()["rows"], await service.details(patched)
+
+    assert [(row["id"], row["study"], row["cells"]["code"][7:]) for row in rows] == [
+        (plain, None, ""),
+        (patched, None, "+patch"),
+    ]
+    assert await service.studies() == []
+    assert (shown["study"], shown["patched"], shown["diffs"]) == (None, ["model.py"], ["patch.diff"])
+    assert shown["repeat"] == f"gpu-experiment verify {patched}"
+    assert (await service.verify(patched))["verdict"] == "reproduced"
+    with pytest.raises(LabError, match="had a patch"):
+        await service.rerun(patched)
+
+
+@pytest.mark.slow
+async def test_confirming_a_patch_gives_the_models_code_no_secret(user, service, monkeypatch):
+    monkeypatch.setenv("WEBHOOK", "planted-secret")
+    patched, plain = await patched_and_plain(user, service)
+
+    found = await service.confirm(plain, patched, findings=["loss"])
+
+    logs = [{user.read(f"notebook/runs/{run_id}/log.txt") for run_id in side.runs} for side in found.sides]
+    assert logs == [{"loss: 8\nhas True\n"}, {"loss: 2\nhas False\n"}]
 
 
 def test_the_server_wants_its_token_and_its_own_origin(user):

@@ -192,12 +192,12 @@ def _is_same(a: Path, b: Path) -> bool:
 
 
 def _content(path: Path) -> bytes:
-    """Other line endings are no change, and nor are a Jupyter notebook's outputs."""
+    """Other line endings, or none at the end, are no change, and nor are a Jupyter notebook's outputs."""
     data = path.read_bytes()
     if path.suffix == ".ipynb":
         with suppress(ValueError, KeyError, TypeError, RecursionError):
             return "\n# %%\n".join("".join(cell["source"]) for cell in json.loads(data)["cells"]).encode()
-    return data.replace(b"\r\n", b"\n")
+    return data.replace(b"\r\n", b"\n").removesuffix(b"\n")
 
 
 def _patch(

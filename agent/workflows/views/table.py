@@ -259,7 +259,11 @@ def _line(
     differing: Mapping[str, list[Column]],
     query: Query,
 ) -> Line:
+    study_kind = study and kind_of(study, folders.get(study))
+
     def cells(chosen: Sequence[Column]) -> dict[Column, str]:
+        # The range of an optimisation's figures would end at a change that was rejected for cheating.
+        chosen = [one for one in chosen if (one.kind, study_kind) != ("figure", "optimizations")]
         return {one: text for one in chosen if (text := _cell(rows, one, query.lang))}
 
     shown, others = cells(columns), list[dict[str, str]]()
@@ -267,8 +271,7 @@ def _line(
     for kind, own in (("setting", differing.get(rows[0].origin, [])), ("figure", headlines)):
         is_left_out = query.columns is None and not any(one.kind == kind for one in shown)
         others.append({one.label: text for one, text in cells(own[:MAX_OTHERS] if is_left_out else []).items()})
-    kind = study and kind_of(study, folders.get(study))
-    return Line(rows, study, kind, {one.key: text for one, text in shown.items()}, *others)
+    return Line(rows, study, study_kind, {one.key: text for one, text in shown.items()}, *others)
 
 
 def _cell(rows: Sequence[Row], column: Column, lang: str) -> str | None:

@@ -23,7 +23,7 @@ async def test_a_diff_has_code_config_arguments_packages_device_and_findings(lab
     same = {"source/same.py": "a\nb\n", "source/gone.txt": "x\n"}
     files = {"source/train.py": "act = 1\n", "source/c.yaml": "bs: 1\n", "packages.txt": "torch==2.0\nsix==1\n"}
     a = store_run(lab.workspace, "train", {"lr": 1}, {"t": (900, "ms")}, files | same, arguments=["--lr", "1"])
-    files = {name: text.replace("1\n", "2\n", 1) for name, text in files.items()} | {"source/same.py": "a\r\nb\r\n"}
+    files = {name: text.replace("1\n", "2\n", 1) for name, text in files.items()} | {"source/same.py": "a\r\nb"}
     device = {"kind": "cuda", "name": "Test GPU"}
     b = store_run(lab.workspace, "train", {"lr": 2}, {"t": (1.8, "s")}, files, arguments=["--lr", "2"], device=device)
 
@@ -178,7 +178,7 @@ def test_a_notes_html_stays_text_and_nothing_is_loaded_from_elsewhere():
 
 
 def test_the_setting_that_matters_comes_first_and_many_values_become_ranges():
-    found = effects([({"seed": n % 2, "lr": f"{n}e-3"}, float(n)) for n in range(1, 13)], "")
+    found = effects([({"seed": n % 2, "lr": f"{n}e-3"}, float(n)) for n in range(1, 13)], "", 8)
 
     assert [effect["setting"] for effect in found] == ["lr", "seed"]
     assert [level["median"] for level in found[0]["levels"]] == [2, 5, 8, 11]

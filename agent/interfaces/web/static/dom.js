@@ -42,9 +42,12 @@ export function keepingFocus(parent, redraw) {
   }
 }
 
-/** @param {Element} parent @param {Child[]} children */
+/** Tables and patches stay scrolled to where they were. @param {Element} parent @param {Child[]} children */
 export function fill(parent, ...children) {
+  const boxes = () => [...parent.querySelectorAll(".scrolls, details[open] .patch")];
+  const places = boxes().map((box) => ({ left: box.scrollLeft, top: box.scrollTop }));
   keepingFocus(parent, () => parent.replaceChildren(...nodes(children)));
+  for (const [at, box] of boxes().slice(0, places.length).entries()) box.scrollTo(places[at]);
 }
 
 const ICONS = {

@@ -102,7 +102,7 @@ export const ZH = {
   "Run time": "运行时长",
   "Cost so far": "累计费用",
   "{free} of {total} free": "空闲 {free} / {total}",
-  "No GPU is in use on this host.": "此主机未使用 GPU。",
+  "Runs on this host use no GPU.": "此主机上的运行不使用 GPU。",
   Queue: "队列",
   "Nothing is running or waiting.": "没有正在运行或等待的任务。",
   "To add one:": "添加主机：",

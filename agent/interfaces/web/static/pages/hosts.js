@@ -99,7 +99,7 @@ function hostView(host) {
     seen?.cluster?.gpu_types.map((it) =>
       meter(it.type, it.total - it.free, it.total, t("{free} of {total} free", { free: it.free, total: it.total })),
     ),
-    seen && !problem && !seen.gpus.length && !seen.cluster && h("p.muted", null, t("No GPU is in use on this host.")),
+    seen && !problem && !seen.gpus.length && !seen.cluster && h("p.muted", null, t("Runs on this host use no GPU.")),
     h("h3", null, t("Queue")),
     queue.length ? plainTable([], queue) : h("p.muted", null, t("Nothing is running or waiting.")),
   );
