@@ -224,6 +224,7 @@ def test_an_optimisation_is_watched_from_its_first_idea_to_its_confirmed_gain(us
     expect(tiles).to_have_text(["0.5x", "100", "2 / 2", re.compile(".")])
     expect(dead_end.get_by_text("+COST = 1")).to_be_visible()
     expect(page.locator(".idea", has_text="Halve it")).to_contain_text("kept0.5x")
+    expect(page.locator(".tile").first).to_contain_text("100 → 50")
     go(page, "Read the patch")
     expect(page.locator(".patch .added")).to_have_text("+COST = 50")
     go(page, "Runs")

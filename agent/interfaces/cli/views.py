@@ -115,7 +115,7 @@ def _show_table(session: Session, found: "Table") -> None:
 @command
 @run_id_argument
 async def show_command(session: Session, run_id: str) -> None:
-    """Print a run's note, with your own words on it. ID may also be a sweep's or a comparison's."""
+    """Print a run's note, with your own words on it. ID may also be a study's."""
     try:
         note = await session.service.note(run_id)
     except UsageError as error:

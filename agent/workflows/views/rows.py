@@ -298,6 +298,12 @@ def _plain(value: Any) -> Value:
     return value  # type: ignore[no-any-return]
 
 
+def name_of(rows: Iterable[Row], kind: str | None) -> str:
+    """Name a study by its first runs. An optimisation's other names are those of its check."""
+    names = dict.fromkeys(row.name for row in sorted(rows, key=lambda row: row.created_at))
+    return " · ".join(list(names)[: 1 if kind == "optimizations" else 3])
+
+
 def value_of(row: Row, column: Column) -> Value:
     """Return a row's value in the column's unit, or None if it has none."""
     if column.kind == "fact":

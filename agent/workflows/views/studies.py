@@ -27,7 +27,7 @@ from agent.workflows.studies.sweep.grid import Point
 from agent.workflows.studies.sweep.results import Objective, Record, Sweep, blown_up
 from agent.workflows.studies.sweep.seeds import values_of
 from agent.workflows.views.conditions import is_number
-from agent.workflows.views.rows import Row, Rows, kind_of, study_folders
+from agent.workflows.views.rows import Row, Rows, kind_of, name_of, study_folders
 from gpuexp.signature import as_typed
 from gpuexp.units import quantity
 
@@ -56,8 +56,8 @@ def _summary(study_id: str, folder: Path | None, members: Sequence[Row]) -> dict
         created_at = datetime.fromtimestamp(folder.stat().st_mtime, UTC)
     return {
         "id": study_id,
-        "kind": kind_of(study_id, folder),
-        "name": " · ".join(list(dict.fromkeys(row.name for row in members))[:3]) or study_id,
+        "kind": (kind := kind_of(study_id, folder)),
+        "name": name_of(members, kind) or study_id,
         "count": len(members),
         "states": dict(Counter(row.state for row in members)),
         "created_at": created_at and created_at.isoformat(),
@@ -202,20 +202,22 @@ def _optimization(store: RunStore, folder: Path, lang: str) -> dict[str, Any]:
     record = read_stored(folder / OPTIMIZATION, Optimization)
     baseline, runs = record.baseline, record.runs
 
-    def runs_in(part: str, side: str = "") -> list[str]:
-        return [run_id for key, run_id in runs.items() if key.startswith(f"{part}/") and key.endswith(side)]
+    def runs_in(part: object, *ends: str) -> list[str]:
+        return [run_id for key, run_id in runs.items() if key.startswith(f"{part}/") and key.endswith(ends or "")]
 
     def trial(one: Idea) -> dict[str, Any]:
         # The figure of a change that cheated or crashed counts for nothing.
         measured = one.measured if one.verdict not in ("rejected", "failed") else None
         return one.model_dump(include={"number", "idea", "files", "diff", "verdict", "reason", "reason_zh"}) | {
             "measured": _judged(measured, lang),
-            "runs": runs_in(str(one.number)),  # The trial's own list is filled only when it ends.
+            "runs": runs_in(one.number),  # The trial's own list is filled only when it ends.
             "cost": None if one.cost is None else money(one.cost),
         }
 
     last = [runs_in(f"last/{record.best}", f"/{side}") for side in (0, 1)]
-    original, best = last if all(last) else (runs_in("baseline"), runs_in(str(record.best), "/1"))
+    original, best = last if all(last) else (runs_in("baseline"), runs_in(record.best, "/1"))
+    tried = runs_in(record.open_trial.number, "/screen", "/1") if record.open_trial else []
+    groups = {"original": original, "best": best, "open": tried}
     as_stored = {"state", "goal", "budget", "stopped_by", "warnings", "elapsed_s"}
     return record.model_dump(mode="json", include=as_stored) | {
         "baseline": baseline and {"shown": quantity(baseline.value, record.goal.unit), "noise_pct": baseline.noise_pct},
@@ -225,7 +227,7 @@ def _optimization(store: RunStore, folder: Path, lang: str) -> dict[str, Any]:
         "apply": record.patch and apply_command(record),
         "cost": None if record.cost is None else money(record.cost),
         "tokens": sum(record.tokens.values()),
-        "groups": [{"label": name, "runs": ids} for name, ids in (("original", original), ("best", best)) if ids],
+        "groups": [{"label": name, "runs": ids} for name, ids in groups.items()],
     }
 
 

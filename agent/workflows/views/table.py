@@ -31,6 +31,7 @@ from agent.workflows.views.rows import (
     Value,
     columns_of,
     kind_of,
+    name_of,
     study_folders,
     value_of,
 )
@@ -88,7 +89,7 @@ class Line:
             "kind": self.kind,
             "runs": [one.id for one in self.rows[:MAX_MEMBERS] if one.state != DAMAGED],
             "count": len(self.rows),
-            "name": " · ".join(list(dict.fromkeys(one.name for one in self.rows))[:3]),
+            "name": name_of(self.rows, self.kind),
             "state": going or Counter(one.state for one in self.rows).most_common(1)[0][0],
             "states": dict(Counter(one.state for one in self.rows)),
             "created_at": max(one.created_at for one in self.rows).isoformat(),

@@ -138,10 +138,11 @@ async def test_an_optimisations_row_shows_neither_a_cheats_figure_nor_its_seeds(
     (tmp_path / "notebook/optimizations/faster-1").mkdir(parents=True)
     for seed, step_ms in ((31, 100), (47, 1)):
         store_run(service.workspace, findings={"step_ms": step_ms}, seed=seed, part_of="faster-1")
+    store_run(service.workspace, "pytest", part_of="faster-1")
 
     (row,) = (await service.table(fold=True)).as_json()["rows"]
 
-    assert (row["kind"], row["count"]) == ("optimizations", 2)
+    assert (row["name"], row["kind"], row["count"]) == ("train", "optimizations", 3)
     assert list(row["cells"] | row["other_figures"] | row["other_settings"]) == ["host", "device"]
     assert [one.label for one in (await service.table()).columns] == ["host", "device", "seed", "step_ms"]
 

@@ -50,7 +50,7 @@ export async function download(name, args) {
  * @template {keyof Replies} N
  * @param {N} name
  * @param {AbortSignal} signal
- * @param {{args?: () => object, ms: () => number, show: (reply: Replies[N]) => unknown,
+ * @param {{args?: () => object, ms: (tookMs: number) => number, show: (reply: Replies[N]) => unknown,
  *   fail: (error: Error) => void, offline?: boolean}} how
  * @returns {() => void} Asks at once, in place of any call under way.
  */
@@ -62,6 +62,7 @@ export function watch(name, signal, { args = () => ({}), ms, show, fail, offline
     current.abort();
     current = new AbortController();
     const own = AbortSignal.any([signal, current.signal]);
+    const began = performance.now();
     try {
       const reply = await post(name, args(), own, have);
       if (reply.status !== 204) {
@@ -76,7 +77,7 @@ export function watch(name, signal, { args = () => ({}), ms, show, fail, offline
       const isOffline = error instanceof TypeError && /fetch|network|load failed/i.test(error.message);
       if (!own.aborted && (offline || !isOffline)) fail(/** @type {Error} */ (error));
     }
-    if (!own.aborted) timer = setTimeout(() => document.hidden || ask(), ms());
+    if (!own.aborted) timer = setTimeout(() => document.hidden || ask(), ms(performance.now() - began));
   }
 
   document.addEventListener("visibilitychange", () => document.hidden || ask(), { signal });

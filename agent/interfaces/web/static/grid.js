@@ -4,7 +4,7 @@ import { link, option, setOptions } from "./address.js";
 import { watch } from "./api.js";
 import { colorAt } from "./curves.js";
 import { fill, h, keepingFocus } from "./dom.js";
-import { ago, badge, badges, lang, length, short, t, word } from "./words.js";
+import { ago, badge, badges, lang, length, runCount, short, t, word } from "./words.js";
 
 const PAGE_ROWS = 50;
 
@@ -16,7 +16,7 @@ function nameCell(row) {
   const href = link(row.study ? ["study", row.study] : ["run", row.id]);
   const name = row.state === "damaged" ? row.name : h("a", { href }, row.name);
   const tag = row.study
-    ? h("span.count", null, word(row.kind ?? "study"), " · ", t("{count} runs", { count: row.count }))
+    ? h("span.count", null, word(row.kind ?? "study"), " · ", runCount(row.count))
     : h("code", null, short(row.id));
   const remark = row.why ?? (row.state === "succeeded" ? null : row.reason);
   return [

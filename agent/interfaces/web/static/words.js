@@ -107,5 +107,8 @@ export function badges(states) {
   return Object.entries(states).map(([state, count]) => badge(state, `${count} ${word(state)}`));
 }
 
+/** @param {number} count */
+export const runCount = (count) => (count === 1 ? t("1 run") : t("{count} runs", { count }));
+
 /** @param {string} id */
 export const short = (id) => id.slice(-8);

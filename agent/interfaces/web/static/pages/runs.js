@@ -6,7 +6,7 @@ import { call, download } from "../api.js";
 import { Curves, MAX_RUNS } from "../curves.js";
 import { button, fill, h, notice, save, searchField, toggle } from "../dom.js";
 import { Grid } from "../grid.js";
-import { t, word } from "../words.js";
+import { runCount, t, word } from "../words.js";
 
 const MAX_OFFERED = 200;
 const ALWAYS_SHOWN = ["id", "name", "state", "age", "duration"];
@@ -106,7 +106,7 @@ export function runsPage(signal) {
       select(on ? [...new Set([...selected(), ...runs])] : selected().filter((id) => !runs.includes(id))),
     shown: ({ stored, matching }) => {
       fill(problem);
-      fill(count, stored > 0 && (matching < stored ? `${matching} / ` : "") + t("{count} runs", { count: stored }));
+      fill(count, stored > 0 && (matching < stored ? `${matching} / ` : "") + runCount(stored));
       if (!stored !== empty.hasChildNodes()) fill(empty, !stored && welcome());
       toolbar.hidden = grid.node.hidden = !stored;
     },

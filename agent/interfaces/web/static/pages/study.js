@@ -5,7 +5,7 @@ import { watch } from "../api.js";
 import { Curves, colorAt, MAX_RUNS } from "../curves.js";
 import { noteView, patchView } from "../documents.js";
 import { card, fill, h, notice, plainTable, tile } from "../dom.js";
-import { ago, badge, badges, duration, lang, said, short, t, word } from "../words.js";
+import { ago, badge, badges, duration, lang, runCount, said, short, t, word } from "../words.js";
 
 /** Return where each value lies on a strip, in percent. @param {number[]} values @param {boolean} [log] */
 function scale(values, log = false) {
@@ -137,7 +137,7 @@ function optimizationTiles({ state, goal, gain, baseline, trials, budget, elapse
       baseline?.shown ?? "–",
       baseline && t("noise {share}%", { share: Number(baseline.noise_pct.toPrecision(2)) }),
     ),
-    tile(t("Ideas tried"), [tried, of(budget.trials)], [bar, kept]),
+    tile(t("Ideas tried"), [tried, of(budget.trials)], [bar, kept, " · ", t("model-written")]),
     tile(t("Time"), [duration(elapsed_s), of(budget.hours && duration(3600 * budget.hours))]),
     (cost !== null || tokens > 0) &&
       tile(
@@ -182,13 +182,7 @@ function optimizationView(view) {
         measured && interval({ ...measured, verdict }, 1, reach),
       ),
       trial.diff && patchView(trial.diff),
-      h(
-        "p.facts",
-        null,
-        t("{count} runs", { count: runs.length }),
-        runLinks(runs),
-        cost && h("span", null, `${t("cost")} ${cost}`),
-      ),
+      h("p.facts", null, runCount(runs.length), runLinks(runs), cost && h("span", null, `${t("cost")} ${cost}`)),
     );
     return node;
   }
@@ -266,7 +260,7 @@ export function studyPage(signal, id = "") {
   let curves;
   watch("study", signal, {
     args: () => ({ id, lang }),
-    ms: () => 2000,
+    ms: (tookMs) => Math.max(2000, 10 * tookMs), // A sweep of 1,000 runs is read in about a second.
     show: (study) => {
       const groups =
         study.view?.groups.map((group) => ({
