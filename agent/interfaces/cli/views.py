@@ -98,8 +98,13 @@ def _show_table(session: Session, found: "Table") -> None:
     rows = []
     for line in found.lines:
         row = line.rows[0]
-        state = "retracted" if row.retracted else row.state
-        facts = [row.id, row.name, state, _age(row.age), None if row.duration is None else _length(row.duration)]
+        facts = [
+            row.id,
+            row.name,
+            row.shown_state,
+            _age(row.age),
+            None if row.duration is None else _length(row.duration),
+        ]
         others = _pairs(line.other_settings), _pairs(line.other_figures)
         rows.append([*facts, *(line.cells.get(column.key) for column in found.columns), *others])
     header = ["id", "name", "state", "age", "duration", *(one.label for one in found.columns), "settings", "figures"]
@@ -110,7 +115,7 @@ def _show_table(session: Session, found: "Table") -> None:
 @command
 @run_id_argument
 async def show_command(session: Session, run_id: str) -> None:
-    """Print a run's note, with your own words on it. ID may also be a sweep's or a comparison's."""
+    """Print a run's note, with your own words on it. ID may also be a study's."""
     try:
         note = await session.service.note(run_id)
     except UsageError as error:

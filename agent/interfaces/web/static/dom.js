@@ -42,9 +42,12 @@ export function keepingFocus(parent, redraw) {
   }
 }
 
-/** @param {Element} parent @param {Child[]} children */
+/** Tables and patches stay scrolled to where they were. @param {Element} parent @param {Child[]} children */
 export function fill(parent, ...children) {
+  const boxes = () => [...parent.querySelectorAll(".scrolls, details[open] .patch")];
+  const places = boxes().map((box) => ({ left: box.scrollLeft, top: box.scrollTop }));
   keepingFocus(parent, () => parent.replaceChildren(...nodes(children)));
+  for (const [at, box] of boxes().slice(0, places.length).entries()) box.scrollTo(places[at]);
 }
 
 const ICONS = {
@@ -101,6 +104,11 @@ export function toggle(label, checked, changed) {
 /** @param {Child} title @param {Child[]} content */
 export function card(title, ...content) {
   return h("section.card", null, title ? h("h2", null, title) : null, content);
+}
+
+/** @param {string} label @param {Child} value @param {Child} [remark] */
+export function tile(label, value, remark) {
+  return h("div.card.tile", null, h("span.muted", null, label), h("b", null, value), h("small.muted", null, remark));
 }
 
 /** A small table that needs no sorting or paging. @param {string[]} header @param {Child[][]} rows */

@@ -23,6 +23,9 @@ const NAMES = {
   confirm: "Comparison",
   sweeps: "Sweep",
   comparisons: "Comparison",
+  optimizations: "Optimisation",
+  stopped: "stopped early",
+  open: "being tried",
   utilization_pct: "GPU use",
   memory_used_mib: "GPU memory",
   power_w: "Power",
@@ -103,6 +106,9 @@ export function badge(state, text = word(state)) {
 export function badges(states) {
   return Object.entries(states).map(([state, count]) => badge(state, `${count} ${word(state)}`));
 }
+
+/** @param {number} count */
+export const runCount = (count) => (count === 1 ? t("1 run") : t("{count} runs", { count }));
 
 /** @param {string} id */
 export const short = (id) => id.slice(-8);
