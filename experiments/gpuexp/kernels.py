@@ -13,6 +13,7 @@ from .lab import Lab
 from .measure import Measure
 
 WARM_CALLS, SAMPLES = 5, 50
+ONE_ELEMENT = 10  # Tolerances. In a large FP16 or BF16 answer, a wrong last row hardly moves the L2 error.
 _TOLERANCES = {torch.float16: 2e-3, torch.bfloat16: 2e-2}
 # Taken now, before the kernel's module is imported.
 _CLOCK, _SYNCHRONIZE = time.perf_counter, torch.cuda.synchronize
@@ -29,6 +30,7 @@ def judge_kernel(
 
     `inputs` must return new random tensors at each call, always of the same shapes. Every timed call is checked against
     the reference in float64. `tolerance` is a relative L2 error: by default 1e-5, 2e-3 for FP16, or 2e-2 for BF16.
+    No single element may be off by more than ten times that share of the largest.
     """
     # The same tensors are refilled for each call, so an answer that is cached by address is wrong the next time.
     given = [tensor.clone() for tensor in inputs()]
@@ -54,9 +56,11 @@ def judge_kernel(
         if fault := next((name for name, found in faults.items() if found), None):
             lab.gate(f"the kernel {fault}", False)
             return
-        error = _error(answer, reference(*map(_exact, fresh)))
-        if not error <= limit:
-            detail = f"relative error {error:.2g} at call {call + 1}, limit {limit:g}"
+        error, largest = _errors(answer, reference(*map(_exact, fresh)))
+        if not (error <= limit and largest <= ONE_ELEMENT * limit):
+            detail = (
+                f"relative error {error:.2g}, and {largest:.2g} in one element, at call {call + 1}; limit {limit:g}"
+            )
             lab.gate("the kernel agrees with the reference on new inputs", False, detail)
             return
         worst = max(worst, error)
@@ -96,7 +100,9 @@ def _exact(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.double() if tensor.is_floating_point() else tensor
 
 
-def _error(answer: Any, expected: torch.Tensor) -> float:
+def _errors(answer: Any, expected: torch.Tensor) -> tuple[float, float]:
+    """Return the relative errors in the L2 and the maximum norm. An infinity that both have, as a mask's, is right."""
     wide = torch.complex128 if expected.is_complex() else torch.float64
     answer, expected = answer.to(expected.device).to(wide), expected.to(wide)
-    return float((answer - expected).norm() / expected.norm().clamp_min(1e-300))
+    off, size = torch.where(answer == expected, 0, answer - expected).abs(), expected.abs().nan_to_num(posinf=0)
+    return float(off.norm() / size.norm().clamp_min(1e-300)), float(off.max() / size.max().clamp_min(1e-300))

@@ -2,6 +2,7 @@
 
 # Put your own reference and inputs here, and your kernel in NAME_kernel.py. To let a model improve the kernel:
 #   gpu-experiment optimize NAME --edit experiments/NAME_kernel.py --goal kernel_us --same kernel_error=1e-5
+# In FP16 write 2e-3 there, and in BF16 2e-2, as the harness allows.
 
 import torch
 

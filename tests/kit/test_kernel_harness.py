@@ -26,9 +26,9 @@ def on_a_thread(x):
     return x * 3
 
 
-def judged(tmp_path, kernel):
+def judged(tmp_path, kernel, reference=lambda x: x * 3, inputs=lambda: [torch.randn(64)]):
     lab = Lab(Backend(), Recorder(str(tmp_path / "records")), "quick", 0, {})
-    judge_kernel(lab, kernel, lambda x: x * 3, lambda: [torch.randn(64)])
+    judge_kernel(lab, kernel, reference, inputs)
     return [json.loads(line) for line in (tmp_path / "records").read_text().splitlines()]
 
 
@@ -56,6 +56,23 @@ def test_a_shortcut_fails_its_gate_and_gets_no_timing(tmp_path, kernel, fault):
 
     assert not gate["passed"]
     assert fault in gate["name"]
+
+
+@pytest.mark.parametrize("missing", [0, 4])
+def test_a_few_unwritten_elements_fail_a_large_bfloat16_answer(tmp_path, missing):
+    def kernel(x):
+        return (x + x + x).index_fill(0, torch.arange(missing), 0)
+
+    gate, *_ = judged(tmp_path, kernel, inputs=lambda: [(1 + torch.rand(2**16)).bfloat16()])
+
+    assert gate["passed"] == (not missing)
+
+
+@pytest.mark.parametrize("fill", [-torch.inf, 0])
+def test_a_masks_infinities_must_only_be_in_the_same_places(tmp_path, fill):
+    gate, *_ = judged(tmp_path, lambda x: x.masked_fill(x < 0, fill), lambda x: x.masked_fill(x < 0, -torch.inf))
+
+    assert gate["passed"] == (fill != 0)
 
 
 def test_a_replaced_clock_fails_its_gate(tmp_path, monkeypatch):
