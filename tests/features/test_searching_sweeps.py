@@ -69,12 +69,16 @@ async def test_seeds_rank_by_the_mean_and_one_diverged_seed_rules_a_point_out(us
 
 
 @slow
-async def test_a_loss_that_runs_away_never_wins_by_its_best(user, service):
-    user.write("train.py", "import sys\nfor at, it in enumerate(eval(sys.argv[2])): print(f'step {at} val_loss {it}')")
+@pytest.mark.parametrize(("losses", "seeds"), [("0.1,1e9", None), ("0.1,0.2+150*seed", 2)])
+async def test_a_loss_that_runs_away_at_any_seed_never_wins_by_its_best(user, service, losses, seeds):
+    head = "import os, sys\nseed = int(os.getenv('GPU_EXPERIMENT_SEED', 0))\n"
+    user.write("train.py", head + "for at, it in enumerate(eval(sys.argv[2])): print(f'step {at} val_loss {it}')")
+    points = {"x": [losses, "0.9,0.5", "0.9,0.6"]}
 
-    found = await service.sweep("train.py", parameters={"x": ["0.1,1e9", "0.9,0.5", "0.9,0.6"]}, best="val_loss.best")
+    found = await service.sweep("train.py", parameters=points, best="val_loss.best", seeds=seeds)
 
     assert found.best.finding.value == 0.5
+    assert [gap.point.settings["x"] for gap in found.gaps if gap.ran_away] == [losses]
 
 
 @pytest.mark.parametrize(("best", "paid"), [("val_los", 1), ("val_loss:mni", 0)])

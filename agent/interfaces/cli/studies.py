@@ -175,6 +175,8 @@ def _show_sweep(session: Session, sweep: Sweep) -> None:
         say(_STILL_RUNNING.format(running))
     elif sweep.record.trials and sweep.failed and not sweep.done:
         next_step("The search has stopped, since no point succeeds. To see why: gpu-experiment logs last")
+    elif sweep.failed and not sweep.points_left and not sweep.is_complete:
+        say("The same command, without --cancel or --fresh, tries again the points that did not succeed.")
     elif not sweep.is_complete:
         say("To run the others, type the same command without --cancel or --fresh.")
     elif before == len(sweep.rows):

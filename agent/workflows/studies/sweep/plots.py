@@ -34,13 +34,12 @@ def _scale_y(axes: Any, values: list[float]) -> None:
     """A point that ran away must not flatten the rest."""
     low, usual = min(values), median(map(abs, values))
     shown = [value for value in values if abs(value) <= OFF_SCALE * usual] or values
-    if 0 < 10 * low < max(shown):
-        set_log_scale(axes, "y")
+    is_wide = 0 < 10 * low < max(shown)
     if len(shown) < len(values) and min(shown) < max(shown):
         room = 0.08 * (max(shown) - min(shown))
-        axes.set_ylim(
-            (low / 1.3, max(shown) * 1.3) if 0 < 10 * low < max(shown) else (min(shown) - room, max(shown) + room)
-        )
+        axes.set_ylim((low / 1.3, max(shown) * 1.3) if is_wide else (min(shown) - room, max(shown) + room))
+    if is_wide:
+        set_log_scale(axes, "y")
 
 
 def draw_curves(curves: dict[str, Curve], ranked: int) -> bytes:

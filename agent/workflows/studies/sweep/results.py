@@ -122,8 +122,8 @@ def _diverged(run: Run) -> bool:
 
 
 def _ended_badly(one: Ranked) -> bool:
-    """Whether its loss turned NaN or ran away, or its quality is from before that series itself turned NaN."""
-    if divergence(one.run, []) or blown_up(one.run):
+    """Whether its loss turned NaN, or its quality is from before that series itself turned NaN."""
+    if divergence(one.run, []):
         return True
     if one.finding.source is None or meaning(one.finding.key)[0] not in (Kind.QUALITY, Kind.LOSS):
         return False
@@ -344,11 +344,15 @@ class Sweep:
         if not (by := self.objective):
             return []
         ranked = [Ranked(point, run, finding) for point, run in self.done if (finding := by.of(run))]
-        ranked = [one for one in ranked if not _ended_badly(one)]
+        ranked = [one for one in ranked if not (_ended_badly(one) or self._blown_up(one.point))]
         unit = ranked[0].finding.unit if ranked else ""
         return sorted(
             ranked, key=lambda one: converted(one.finding.value, one.finding.unit, unit), reverse=by.better == "higher"
         )
+
+    def _blown_up(self, point: Point) -> str | None:
+        """At any of its seeds, since their mean could hide it."""
+        return next(filter(None, map(blown_up, self.runs_of(point))), None)
 
     @property
     def gaps(self) -> list[Gap]:
@@ -357,7 +361,7 @@ class Sweep:
         for point, run in self.done:
             if keys := [skip.name for skip in run.skipped if skip.not_finite]:
                 found.append(Gap(point, keys[0] if by is None or by.key not in keys else by.key, not_finite=True))
-            elif key := blown_up(run):
+            elif key := self._blown_up(point):
                 found.append(Gap(point, key, not_finite=False, ran_away=True))
             elif by and not by.of(run):
                 found.append(Gap(point, by.key, not_finite=False))
