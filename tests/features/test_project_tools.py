@@ -78,6 +78,15 @@ async def test_a_sweeps_best_point_can_be_retracted(user, model):
     assert "retracted" in user.read(swept["note"])
 
 
+async def test_a_sweeps_mistyped_best_and_a_search_that_gave_up_are_told_to_the_model(user, model):
+    user.write("train.py", "import sys; print('loss:', 1 / (int(sys.argv[2]) < 10))")
+
+    assert await model("sweep", experiment="train.py", parameters={"x": [3, 1]}, best="los") == "best"
+    failed = await model("sweep", experiment="train.py", parameters={"x": "int(10,99)"}, trials=20)
+
+    assert failed["next"].startswith("No point has succeeded")
+
+
 def test_a_tools_paths_start_in_the_workspace_wherever_it_is_called(user):
     user.write("job.py", "print('ours')")
     (user.home / "job.py").write_text("print('not ours')")

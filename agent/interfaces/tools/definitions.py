@@ -251,8 +251,8 @@ async def read(caller: Caller, args: ReadArguments) -> ToolReply:
 
 @TOOLS.add(Effect.SYNCS)
 async def analyze(caller: Caller, args: AnalyzeArguments) -> ToolReply:
-    """Facts and ranked advice from a saved torch trace, Nsight export, or the output of nvidia-smi, rocm-smi,
-    amd-smi, seff or jobstats. Uses no GPU."""
+    """Facts and ranked advice from a saved torch trace, Nsight export, .ncu-rep, stalls.json or accesses.json, or the
+    output of nvidia-smi, rocm-smi, amd-smi, seff or jobstats. Uses no GPU."""
     run = await caller.service.status(args.run_id) if args.run_id else None
     found = await caller.service.analyze(find_file(caller.service.policy, run, "file", args.path))
     found["advice"] = [

@@ -113,7 +113,8 @@ class Registry(dict[str, Tool]):
         try:
             return await self[name].call(caller, arguments), False
         except LabError as error:
-            run = {"run_id": error.context["id"], "state": error.context["state"]} if "id" in error.context else {}
+            is_of_run = {"id", "state"} <= error.context.keys()  # A sweep has an id too.
+            run = {"run_id": error.context["id"], "state": error.context["state"]} if is_of_run else {}
             problem = {"kind": error.kind, "message": error.message, "hint": error.hint}
             if error.kind == "parameter":  # The hint is worded for a command line.
                 problem["hint"] += " In a tool call, use `parameters` for --set, and `arguments` for words after --."

@@ -90,7 +90,9 @@ async def sweep(caller: Caller, args: SweepArguments) -> ToolReply:
 def _of_sweep(found: Sweep, dry_run: bool) -> ToolReply:
     whole, left = found.as_json(), found.points_left
     step = "Report the best point as unconfirmed; compare_runs can test it. Call read for the note."
-    if dry_run or left:
+    if found.failed and not (found.done or dry_run) and all(run.ended for run in found.runs.values()):
+        step = "No point has succeeded. Call read with a point's run as `run_id` for its log, and fix the cause."
+    elif dry_run or left:
         step = f"{left} points are left. To run them, call sweep with the same arguments, less dry_run or cancel."
     by_label, shown = {one["label"]: one for one in whole["points"]}, ("label", "state", "value", "spread", "run")
     points = [{key: by_label[point.label][key] for key in shown} for point, _ in found.sorted_rows[:MAX_POINTS]]
@@ -102,7 +104,7 @@ def _of_sweep(found: Sweep, dry_run: bool) -> ToolReply:
 @TOOLS.add(Effect.RUNS, run_options="none")
 async def optimize(caller: Caller, args: OptimizeArguments) -> ToolReply:
     """Make code faster or better, keeping only real gains; the user's files stay unchanged. The first call measures and
-    profiles. Repeat it with each `patch` for a verdict (1 to 40 runs), then with `finish` for the confirmed gain and a
+    profiles. Repeat it with each `patch` for a verdict (1 to 100 runs), then with `finish` for the confirmed gain and a
     patch file. Shortcuts are rejected. Also takes run_experiment's options. Runs only where the user allows."""
     if args.auto and caller.deadline_s:
         raise UsageError("arguments", "`auto` takes too long for this client.", "Propose each `patch` yourself.")
