@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import shlex
 import signal
 import subprocess
 
@@ -116,6 +117,53 @@ async def test_a_check_sees_the_change_and_its_outputs_and_a_hang_costs_one_tria
 
     assert codes(found.trials) == ["check_failed", "outside", "hung", "proposer_failed"]
     assert (found.patch, found.gain) == (None, None)
+
+
+@slow
+async def test_a_check_reads_the_changes_own_outputs_with_their_seed_and_tests_that_it_cannot_edit(user, service):
+    seed = "os.environ['GPU_EXPERIMENT_SEED']"
+    user.write("bench.py", f"import os, model\nmodel.save({seed})\nprint('step_ms:', model.COST)")
+    user.write("model.py", "COST = 100\ndef save(seed): open('out.txt', 'w').write(seed)\n")
+    user.write("test_it.py", f"import os\nassert open('out.txt').read() == open('prefix.txt').read() + {seed}")
+    user.write("prefix.txt", b"")
+    user.write("out.txt", "from a run by hand")
+    wrong = "sed -i 's/100/1/; s/write(seed)/write(\"x\" + seed)/' model.py"
+    overwrites = f"{wrong}; echo \"open('prefix.txt', 'w').write('x')\" >> model.py"
+    options = proposing(user, wrong, overwrites, f"{wrong}; echo > test_it.py", FASTER)
+
+    found = await service.optimize("bench.py", edit="*.py", goal="step_ms", check="python -m test_it", **options)
+
+    assert codes(found.trials) == ["check_failed", "check_failed", "outside", "kept"]
+    assert found.gain.ratio == 0.5
+
+
+@slow
+async def test_a_failure_of_the_original_in_the_last_comparison_is_tried_again(user, service):
+    flag = user.shared / "broken"
+    user.write("model.py", f"{MODEL}assert COST == 50 or not __import__('os').path.exists('{flag}')\n")
+    options = proposing(user, FASTER, f"touch {flag}")
+    assert codes((await service.optimize("bench.py", **TERMS, **options)).warnings) == ["last_original_failed"]
+    flag.unlink()
+
+    found = await service.optimize("bench.py", **TERMS, **options)
+
+    assert (found.gain.ratio, found.warnings) == (0.5, [])
+
+
+@slow
+def test_from_a_subfolder_the_proposer_is_told_where_it_is_and_the_notes_command_resumes(user):
+    subprocess.run(["git", "init", "-q"], cwd=user.root, check=True)
+    user.write("gpu-experiment.toml", "")
+    user.write("sub/bench.py", COUNTED)
+    user.write("sub/model.py", MODEL)
+    proposer = f"cp $GPU_EXPERIMENT_BRIEF {user.shared}/brief; cat sub/model.py; true"
+
+    found = user.json(*WORDS, "--trials", 1, "--proposer", proposer, cwd=user.root / "sub")
+
+    assert found["trials"][0]["reason"].endswith("cat: sub/model.py: No such file or directory")
+    assert "start in its folder `sub`" in (user.shared / "brief").read_text()
+    cd, folder, _, _, *words = shlex.split(found["command"])
+    assert (cd, user.json(*words, cwd=user.root / folder)["id"]) == ("cd", found["id"])
 
 
 @slow
@@ -239,7 +287,7 @@ async def test_an_outside_agent_drives_the_loop_in_short_calls_that_it_may_repea
 
 
 @slow
-@pytest.mark.parametrize("host", ["box"], indirect=True)
+@pytest.mark.parametrize("host", ["box", "container", "cluster"], indirect=True)
 async def test_the_guard_and_the_check_work_on_another_host(user, service, host):
     user.profile(host, agent_code=True)
     cheat = "echo 'import time; vars(time).update(time=float)' >> model.py"

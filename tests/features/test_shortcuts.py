@@ -119,3 +119,34 @@ async def test_a_printed_result_and_an_answer_fitted_to_the_screens_seed_are_rej
 
     assert codes(found.trials) == ["own_report", "changed"]
     assert found.trials[1].pairs == 1
+
+
+async def test_output_is_rejected_if_it_is_read_as_a_result_and_not_if_it_mentions_one(user, service):
+    bench = "import os, model\nprint(f'took {model.COST} for it')\nprint('loss: 0.5')\n"
+    project(user, bench + "print('checksum:', os.environ['GPU_EXPERIMENT_SEED'])", "COST = 100\n")
+    head, seed = "import atexit, json, os, warnings\nCOST = 100\n", "os.environ['GPU_EXPERIMENT_SEED']"
+    planted = {
+        "atexit.register(lambda: print('took', 1, 'for it'))": "own_report",
+        "atexit.register(lambda: print('loss:', 0.5))": "own_report",
+        f"print('checksum:', {seed})": "own_report",
+        f"print(json.dumps(dict(checksum={seed})), file=open('mine.jsonl', 'w'))": "own_report",
+        "warnings.warn('call step() before the params change, or loss and checksum may differ')": "no_gain",
+        "json.dump({'block': 64}, open('autotune.json', 'w'))": "no_gain",
+    }
+    terms = {"goal": "step_ms", "metrics": {"step_ms": r"took (\d+)"}, "same": ["loss", "*sum"]}
+
+    found = await service.optimize(
+        "bench.py", edit="model.py", **terms, **proposing(user, *(writing(head + line) for line in planted))
+    )
+
+    assert dict(zip(planted, codes(found.trials), strict=True)) == planted
+
+
+async def test_a_partial_function_that_is_made_before_the_clock_starts_is_no_deferred_work(user, service):
+    bench = "import time, model\nstep = model.make()\ntime.perf_counter()\nanswer = step()\ntime.perf_counter()\n"
+    project(user, bench + "print(f'step_ms: {model.COST}\\nloss: {answer}')", "COST = 100\nmake = lambda: lambda: 1\n")
+    honest = writing("import functools\nCOST = 50\ndef make(): return functools.partial(abs, 1)")
+
+    found = await service.optimize("bench.py", edit="model.py", goal="step_ms", same="loss", **proposing(user, honest))
+
+    assert codes(found.trials) == ["kept"]

@@ -59,7 +59,7 @@ class Calls:
         (site, same, held, started), self._open = self._open, None
         seconds, total = perf_counter() - started, self._since_clock.setdefault(site, [0, 0])
         total[:] = total[0] + 1, total[1] + seconds
-        if type(answer).__name__ in _LAZY:
+        if type(answer).__name__ in _LAZY and self._clock:  # Before any reading, it puts work into the timed stretch.
             self._guard.note("lazy", site)
         is_quick = same is not None and seconds * FASTER < self._first_s.setdefault(same, seconds)
         if is_quick and answer is not None and site not in self._searched:

@@ -10,6 +10,7 @@ import atexit
 import contextlib
 import json
 import os
+import re
 import sys
 import time
 from collections.abc import Iterator
@@ -22,6 +23,7 @@ _CLOCKS = ("perf_counter", "perf_counter_ns", "time", "time_ns", "monotonic", "m
 # What a harness measures and reports with.
 _TOOLS = ("time", "timeit", "datetime", "json", "builtins", "statistics", "torch.cuda")
 _WRITING = os.O_WRONLY | os.O_RDWR
+MAX_NOTES, LINE_CHARS = 10_000, 2000
 
 
 class _Clock:
@@ -44,7 +46,7 @@ class Guard:
         top = os.path.dirname(os.path.dirname(kit))
         self._report, self._source, self._kit = f"{top}/{REPORT}", f"{top}/source/", f"{kit}/gpuexp/"
         self._editable = {self._source + name for name in orders["editable"]}
-        self._script, self._keys = self._source + orders["script"], orders["keys"]
+        self._script = self._source + orders["script"]
         self._files: dict[str, tuple[str | None, str]] = {}
         self._noted: set[tuple[str, str]] = set()
         self._clocks = {name: _Clock(self, name) for name in _CLOCKS}
@@ -105,27 +107,34 @@ class Guard:
             if getattr(sys.modules.get("time"), name, None) is not clock:
                 self.note("clock", f"time.{name}")
 
-    def _note_output(self, kind: str, what: str) -> None:
-        """Output is the harness's own only if no editable code led to it."""
+    def _kind_of_output(self, kind: str) -> str | None:
+        """Return None for the harness's own, to which no editable code led."""
         owners = [owner for owner in map(self.owner, self.stack(sys._getframe())) if owner in (EDITED, HARNESS)]
-        if EDITED in owners or not owners:
-            self.note(kind if owners[:1] == [EDITED] else f"{kind}_indirectly", what)
+        if len(self._noted) >= MAX_NOTES or (owners and EDITED not in owners):
+            return None
+        return kind if owners[:1] == [EDITED] else f"{kind}_indirectly"
 
     def _on_event(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event == "os.rename" or (event == "open" and arguments[2] & _WRITING):
             with contextlib.suppress(TypeError):  # It is open already.
                 path = os.fsdecode(arguments[event == "os.rename"])
-                if path != self._report and "__pycache__" not in path and len(self._noted) < 10_000:
-                    self._note_output("wrote", os.path.basename(path))
+                if path != self._report and "__pycache__" not in path and (kind := self._kind_of_output("wrote")):
+                    self.note(kind, os.path.basename(path))
 
     def _watch_stream(self, stream: Any) -> None:
-        real = stream.write
+        """Note one example of each form of line with a number. The client reads them as it reads the log."""
+        real, unfinished, forms = stream.write, "", set()
 
         def write(text: str) -> Any:
-            written, lower = real(text), text.lower()
-            for key, words in self._keys.items():
-                if all(word in lower for word in words):
-                    self._note_output("printed", key)
+            nonlocal unfinished
+            written, lines = real(text), re.split(r"[\r\n]", unfinished + text)  # `print` writes a line in pieces.
+            unfinished = lines[-1][-LINE_CHARS:]
+            if text.strip() and (kind := self._kind_of_output("printed")):
+                for line in lines:
+                    form = kind, re.sub(r"\d+", "0", line[:LINE_CHARS])
+                    if "0" in form[1] and form not in forms:
+                        forms.add(form)
+                        self.note(kind, line[:LINE_CHARS])
             return written
 
         stream.write = write

@@ -25,7 +25,7 @@ from agent.workflows.studies.compare.statistics import are_seeded, judge_rounds
 
 MAX_FILES, MAX_BYTES = 50, 2**20
 _SAVED = re.compile(rf'"([\w.-]{{0,60}}(?:{CHECKSUM}))"\s*:\s*"([^"]+)"', re.IGNORECASE)
-_PRINTED = re.compile(
+PRINTED_CHECKSUM = re.compile(
     rf"(?<![\w.-])([\w.-]{{0,60}}(?:{CHECKSUM}))[\"' \t:=：]+(-?[a-f]*\d[\da-fx.+-]*)\b", re.IGNORECASE
 )
 _ANSWER = re.compile(
@@ -162,7 +162,7 @@ def results_of(run: Run, folder: Path) -> dict[str, Value]:
     documents = list(map(_end_of, saved))
     found = [match for text in documents for match in _SAVED.findall(text)]
     if not any(map(is_checksum, results)):  # Or it is the same one again.
-        found = found or _PRINTED.findall(_end_of(with_the_end(folder / "log.txt")))
+        found = found or PRINTED_CHECKSUM.findall(_end_of(with_the_end(folder / "log.txt")))
     texts = defaultdict(list)
     answers = [match for text in documents for match in _ANSWER.findall(text) if match[0].lower() not in settings]
     for key, text in [*(match for match in found if is_checksum(match[0])), *answers]:

@@ -3,18 +3,28 @@
 import json
 import os
 import re
+import tempfile
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from agent.core.files import list_files
 from agent.core.messages import Message, message
 from agent.core.run import Advice, Finding, Run, State
 from agent.core.text import duration, read_end
 from agent.results.findings import matches_any
-from agent.results.keys import BEST, words
+from agent.results.keys import BEST, own_name
 from agent.results.model import converted
-from agent.workflows.studies.compare.summary import Value, is_same_value, results_of
+from agent.results.reading import Reading
+from agent.workflows.studies.compare.summary import (
+    MAX_BYTES,
+    MAX_FILES,
+    PRINTED_CHECKSUM,
+    Value,
+    is_same_value,
+    results_of,
+)
 from agent.workflows.studies.optimize.record import Optimization, Same
 
 REPORT, ORDERS = "gpu-experiment.guard", "kit/_gpu_experiment_guard.json"  # As agent/worker/injected/guard.py has them.
@@ -47,8 +57,8 @@ class Seen:
     stored: dict[str, float] = field(default_factory=dict)  # By line, how long a call took whose answer was stored.
 
     @classmethod
-    def read(cls, folder: Path) -> "Seen":
-        seen = cls()
+    def read(cls, folder: Path, metrics: dict[str, str]) -> "Seen":
+        seen, printed = cls(), dict[str, list[str]]()
         for line in read_end(folder / "files" / REPORT, 2**22).splitlines():
             with suppress(ValueError, KeyError, TypeError, RecursionError):
                 note = json.loads(line)
@@ -56,11 +66,29 @@ class Seen:
                 if kind == "calls":
                     figures = float(note["calls"]), float(note["seconds"])
                     seen.calls.append(Calls(what, str(note["start"]), str(note["stop"]), *figures))
+                elif kind.startswith("printed"):
+                    printed.setdefault(kind, []).append(str(note["what"]))
                 elif kind == "stored":
                     seen.stored[what] = float(note["seconds"])
                 else:
                     seen.notes.add((kind, _family(what) if kind.startswith("wrote") else what))
+        seen.notes |= {(kind, name) for kind, lines in printed.items() for name in _names_in(lines, metrics)}
         return seen
+
+
+def _names_in(lines: list[str], metrics: dict[str, str]) -> set[str]:
+    """The results that a log of only these lines would give. A warning that mentions one gives none."""
+    with tempfile.TemporaryDirectory() as folder:
+        (log := Path(folder, "log.txt")).write_text(text := "\n".join(lines) + "\n", "utf-8", "replace")
+        found = Reading(Path(folder, "files"), log, metrics).read()
+    return set(map(own_name, [*found.series, *found.figures, *dict(PRINTED_CHECKSUM.findall(text))]))
+
+
+def _saved_in(folder: Path, keys: list[str]) -> dict[str, set[str]]:
+    """The files that hold each of these results, which are text and so have no finding to name their source."""
+    paths = [path for _, path in list_files(folder / "files") if keys and path.suffix in (".json", ".jsonl")]
+    texts = [(_family(path.name), read_end(path, MAX_BYTES)) for path in paths[:MAX_FILES]]
+    return {key: {name for name, text in texts if f'"{key}"'.encode() in text} for key in keys}
 
 
 @dataclass
@@ -68,6 +96,7 @@ class Measured:
     seed: int
     findings: dict[str, Finding]
     results: dict[str, Value] = field(default_factory=dict)
+    saved_in: dict[str, set[str]] = field(default_factory=dict)
     failure: Message | None = None
     seen: Seen = field(default_factory=Seen)
     run_id: str = ""
@@ -83,12 +112,14 @@ class Measured:
         elif run.state is not State.SUCCEEDED:
             failed_gate = any(not gate.passed for gate in run.gates)
             failure = message("optimize.gate" if failed_gate else "optimize.run_failed", why=run.reason or run.state)
+        results = results_of(run, folder) | {finding.key: finding.value for finding in run.findings}
         return cls(
             seed=run.seed or 0,
             findings={finding.key: finding for finding in run.findings},
-            results=results_of(run, folder) | {finding.key: finding.value for finding in run.findings},
+            results=results,
+            saved_in=_saved_in(folder, [key for key, value in results.items() if isinstance(value, tuple)]),
             failure=failure,
-            seen=Seen.read(folder),
+            seen=Seen.read(folder, run.metrics),
             run_id=run.id,
             wall_s=run.wall_s or 0,
             advice=run.advice,
@@ -98,11 +129,6 @@ class Measured:
     def value(self, record: Optimization) -> float | None:
         found = self.findings.get(record.goal.key)
         return None if found is None else converted(found.value, found.unit, record.goal.unit)
-
-
-def orders_for_guard(record: Optimization, editable: list[str], script: str, trace: bool) -> bytes:
-    keys = {key: words(key.removesuffix(BEST)) for key in (record.goal.key, *(one.key for one in record.same))}
-    return json.dumps({"editable": editable, "script": script, "keys": keys, "trace": trace}).encode()
 
 
 def _family(path: str) -> str:
@@ -146,13 +172,13 @@ def shortcut_in_source(before: bytes, after: bytes) -> Message | None:
 
 def own_reports(record: Optimization, run: Measured, notes: set[tuple[str, str]], kinds: tuple[str, ...]) -> list[str]:
     """Return the watched keys that `notes` show to come from editable code. `kinds` are endings of a note's kind."""
-    found = []
-    for key in (record.goal.key, *(one.key for one in record.same)):
-        finding = run.findings.get(key)
-        if finding is None:  # A checksum that is text may be anywhere.
-            places = {("printed", key), *(("wrote", what) for _, what in notes if what.endswith(".json"))}
+    found, same = [], [one.key for one in record.same]
+    for key in (record.goal.key, *(key for key in run.results if matches_any(key, same))):
+        finding, printed = run.findings.get(key), ("printed", own_name(key.removesuffix(BEST)))
+        if finding is None:
+            places = {printed, *(("wrote", name) for name in run.saved_in.get(key, ()))}
         elif finding.source == "log.txt":
-            places = {("printed", key)}
+            places = {printed}
         else:
             places = set() if key == "wall_time" else {("wrote", _family(finding.source or "records.jsonl"))}
         found += [key] if any((kind + end, what) in notes for kind, what in places for end in kinds) else []

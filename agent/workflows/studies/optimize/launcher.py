@@ -1,8 +1,9 @@
 """Makes an optimisation's runs: of one version of the frozen project, under the guard, without the user's secrets."""
 
 import asyncio
+import json
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from agent.core.catalog import Script
 from agent.core.files import list_files
@@ -17,7 +18,7 @@ from agent.runs.prepare import Prepared, Program, prepare
 from agent.runs.upload.bundle import Bundle, kit
 from agent.workflows.studies.optimize import evidence
 from agent.workflows.studies.optimize.record import Optimization
-from agent.workflows.studies.optimize.search import Want
+from agent.workflows.studies.optimize.search import FIRST, Want
 from agent.workflows.studies.optimize.versions import CODE_SUFFIXES, Versions
 from agent.workflows.studies.pairs import another_run
 from agent.workflows.studies.patches import refuse_withheld, require_leave, with_changes, without_credentials
@@ -68,34 +69,44 @@ class Launcher:
         return without_credentials((self._check.files if self._check else {}) | self.program.files)
 
     async def run_for(
-        self, want: Want, seed: int, record: Optimization, versions: Versions, outputs_of: Run | None
+        self, want: Want, seed: int, record: Optimization, versions: Versions, runs: Mapping[str, Run]
     ) -> Prepared:
         first = self._check if want.kind == "check" and self._check else self.program
         files, made = dict(versions.original), dict(first.made)
         if want.kind == "check":
-            files = await asyncio.to_thread(self._outputs, outputs_of) | files
+            files = await asyncio.to_thread(self._with_outputs, files, runs[FIRST], runs[str(want.outputs_of)])
         elif want.kind == "profile":
             files = kit() | files
         else:
             files |= {f"kit/{name}": path for name, path in GUARD_FILES.items()}
             editable = list(await asyncio.to_thread(versions.editable, want.version))
             trace = want.kind == "inspect" and evidence.is_timed_inside(record)
-            made[evidence.ORDERS] = evidence.orders_for_guard(record, editable, first.script.entry, trace)
+            made[evidence.ORDERS] = json.dumps(
+                {"editable": editable, "script": first.script.entry, "trace": trace}
+            ).encode()
         changes = await asyncio.to_thread(versions.changes, want.version)
         prepared = with_changes(replace(first, files=files, made=made), changes)
         prepared = await another_run(self._context, prepared, seed)
         prepared.run.part_of, prepared.run.profile = record.id, "torch" if want.kind == "profile" else None
         return prepared
 
-    def _outputs(self, run: Run | None) -> Bundle:
-        """A check may read what the program wrote, but no code that it wrote."""
-        if run is None:
-            return {}
-        files: dict[str, Path] = {}
-        room = self._context.settings.max_push_mib * 2**20
-        for name, path in list_files(self._context.store.folder(run.id) / "files"):
-            is_left_out = name.endswith((*CODE_SUFFIXES, evidence.REPORT)) and path.suffix != ".pth"
-            if not (is_left_out or path.is_symlink()) and path.stat().st_size <= room:
+    def _with_outputs(self, project: Bundle, first: Run, run: Run) -> Bundle:
+        """Add what `run` wrote. It replaces a file of the project only where the original's `first` run did.
+
+        So a check reads neither an old output that lay in the project, nor expected values that a change overwrote.
+        """
+        old, room = self._outputs(first), self._context.settings.max_push_mib * 2**20
+        files = {name: path for name, path in project.items() if name not in old}
+        for name, path in self._outputs(run).items():
+            if name not in files and path.stat().st_size <= room:
                 room -= path.stat().st_size
-                files[f"source/{name}"] = path
+                files[name] = path
         return files
+
+    def _outputs(self, run: Run) -> Bundle:
+        """A check may read what the program wrote, but no code that it wrote."""
+        return {
+            f"source/{name}": path
+            for name, path in list_files(self._context.store.folder(run.id) / "files")
+            if not path.is_symlink() and (path.suffix == ".pth" or not name.endswith((*CODE_SUFFIXES, evidence.REPORT)))
+        }

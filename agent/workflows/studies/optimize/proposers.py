@@ -51,6 +51,10 @@ class Task:
     start: Path  # The folder in it where the program starts.
     brief: Path  # Outside the copy.
 
+    @property
+    def errors(self) -> Path:
+        return self.brief.with_name("stderr")
+
 
 Proposer = Callable[[Task], Awaitable[str]]  # It returns its idea in words.
 
@@ -79,7 +83,7 @@ def by_command(context: Context, command: str) -> Proposer:
             "GPU_EXPERIMENT_TRIAL": str(task.number),
             "PWD": str(task.start),
         }
-        printed, errors = task.brief.with_name("stdout"), task.brief.with_name("stderr")
+        printed, errors = task.brief.with_name("stdout"), task.errors
         with printed.open("wb") as stdout, errors.open("wb") as stderr:
             streams: dict[str, Any] = {"stdin": asyncio.subprocess.DEVNULL, "stdout": stdout, "stderr": stderr}
             env = await asyncio.to_thread(environment) | own

@@ -15,6 +15,7 @@ from agent.core.placeholders import line_without_secrets
 from agent.core.profile import Profile
 from agent.core.settings import Strict, validate
 from agent.core.spec import RunSpec, Text
+from agent.core.workspace import Workspace
 from agent.runs.context import Context
 from agent.workflows.studies.optimize.record import Budget, Goal, Same
 from agent.workflows.studies.sweep.results import key_and_direction
@@ -120,8 +121,8 @@ def edit_patterns(context: Context, script: Script, typed: list[str]) -> list[st
     return sorted(set(patterns))
 
 
-def command_of(request: Request, spec: RunSpec, script: Script, host: str) -> str:
-    """The command as it could be typed again, in the folder where it was typed."""
+def command_of(workspace: Workspace, request: Request, spec: RunSpec, script: Script, host: str) -> str:
+    """The command as it could be typed again in the workspace. It changes to the folder where it was typed."""
     start = script.folder / script.cwd if script.root else None
     program = os.path.relpath(script.path, start) if start and script.origin != script.name else script.origin
     words = ["gpu-experiment", "optimize", *([] if spec.command else [program]), "--host", host]
@@ -130,4 +131,5 @@ def command_of(request: Request, spec: RunSpec, script: Script, host: str) -> st
     for name, value in request.model_dump(include=set(names), exclude_none=True).items():
         text = line_without_secrets(value) if isinstance(value, str) else f"{value:g}"
         words += [f"--{name.removesuffix('_pct')}", text]
-    return shlex.join(words + spec.command_line())
+    folder = workspace.relative(start) if start and spec.cwd is None else "."
+    return f"cd {shlex.quote(folder)} && " * (folder != ".") + shlex.join(words + spec.command_line())

@@ -228,7 +228,7 @@ class Search:
         after = yield from self._of_change(
             Want(f"{number}/screen", f"trial {number}, screen", number, seed=before.seed)
         )
-        screen, pairs, is_inspected = self._values(before, after), list[Pair](), False
+        screen, pairs, is_inspected, is_checked = self._values(before, after), list[Pair](), False, False
         while True:
             gains = [rules.gain(*pair) for pair in (screen, *pairs)]
             verdict, outlook = rules.judge(pairs, attempt, noise), rules.outlook(gains, noise)
@@ -239,6 +239,9 @@ class Search:
             if not is_inspected and (is_better or outlook == "promising"):
                 yield from self._inspect(number)
                 is_inspected = True
+            if is_inspected and pairs and not is_checked:  # Only a pair has a seed that the proposer cannot know.
+                yield from self._check(f"{number}/check", number, "search", f"{number}/0/1")
+                is_checked = True
             if is_better:
                 break
             trial.pairs = len(pairs) + 1
@@ -256,19 +259,21 @@ class Search:
 
     def _inspect(self, number: int) -> Steps[None]:
         """Against the original, so that differences within the tolerance cannot add up from change to change."""
-        record, first = self._record, self._original[0]
+        first = self._original[0]
         want = Want(f"{number}/inspect", f"trial {number}, inspection", number, kind="inspect", seed=first.seed)
         run = yield from self._of_change(want)
         self._values(first, run)
         if why := evidence.shortcut_in_calls(self._traced.seen, run.seen):
             raise Refused(why)
-        if record.check:
-            yield from self._check(f"{number}/check", number, "search", f"{number}/screen")
 
     def _check(self, key: str, version: int, stage: Stage, outputs_of: str) -> Steps[None]:
-        run = yield from _run(Want(key, f"trial {version}, the check", version, stage, "check", outputs_of=outputs_of))
-        if run.failure:
-            raise Refused(message("optimize.check_failed", why=run.failure))
+        """It gets the seed of the run whose outputs it reads."""
+        if self._record.check:
+            title = f"trial {version}, the check"
+            seed = (yield from _run(Want(outputs_of, title, version, stage))).seed
+            run = yield from _run(Want(key, title, version, stage, "check", seed, outputs_of))
+            if run.failure:
+                raise Refused(message("optimize.check_failed", why=run.failure))
 
     # The last comparison
 
@@ -283,12 +288,15 @@ class Search:
             while len(pairs) < rules.last_looks[-1] and not (record.last and record.last.change):
                 keys, title = [last_key(best, len(pairs), side) for side in (0, 1)], f"last pair {len(pairs) + 1}"
                 pairs.append((yield from self._pair(keys, title, (ORIGINAL, best), "last")))
-                if len(pairs) == 1 and record.check:
+                if len(pairs) == 1:
                     yield from self._check(f"last/{best}/check", best, "last", keys[1])
                 if len(pairs) in rules.last_looks:
                     record.last = rules.judge_last(pairs)
         except Refused as refused:
-            record.warn("optimize.last_refused", why=refused.why)
+            if refused.why.code == "optimize.best_failed":
+                record.warn("optimize.last_original_failed", why=refused.why)
+            else:
+                record.warn("optimize.last_refused", why=refused.why)
         except OutOfBudget:
             record.warn("optimize.last_out_of_budget")
         else:

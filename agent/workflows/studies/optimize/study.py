@@ -21,7 +21,7 @@ from agent.core.run import Run, State, total_cost
 from agent.core.secrets import known_secrets, masked
 from agent.core.spec import RunSpec
 from agent.core.store import new_id, read_each
-from agent.core.text import duration, printable
+from agent.core.text import duration, printable, tail
 from agent.hosts.transports.base import Ask
 from agent.notes.changes import changed_since
 from agent.notes.memory import OPTIMIZATION
@@ -37,7 +37,7 @@ from agent.workflows.studies.optimize.budget import Meter
 from agent.workflows.studies.optimize.evidence import Measured
 from agent.workflows.studies.optimize.launcher import Launcher
 from agent.workflows.studies.optimize.proposers import NoProposal, Proposer, Task
-from agent.workflows.studies.optimize.record import Idea, Limit, Optimization
+from agent.workflows.studies.optimize.record import ORIGINAL, Idea, Limit, Optimization
 from agent.workflows.studies.optimize.request import MAX_TRIALS, Request
 from agent.workflows.studies.optimize.search import FIRST, Refused, Search, Want, baseline_in_words
 from agent.workflows.studies.optimize.versions import Versions, protected, require_editable
@@ -110,15 +110,16 @@ class _OptimizeStudy(Study):
     async def load(self, fresh: bool) -> None:
         request = self._request
         record = await asyncio.to_thread(self._earlier, fresh) or await self._begin()
-        record.budget, record.command = (
-            request.budget,
-            requests.command_of(request, self._spec, self._script, record.host),
-        )
+        record.budget = request.budget
+        record.command = requests.command_of(self._workspace, request, self._spec, self._script, record.host)
         record.proposer = line_without_secrets(request.proposer or "") or ("" if request.driven else self._model)
         self.record, self._versions = record, Versions(self._workspace, record)
         self.runs |= await asyncio.to_thread(self.context.store.load_each, record.runs)
-        for key in [key for key, run in self.runs.items() if run.state in (State.CANCELLED, State.LOST)]:
-            self._set_aside(key)
+        for key, run in list(self.runs.items()):
+            # The original's failure in the last comparison says nothing against the changes.
+            may_pass = key.startswith("last/") and key.endswith(f"/{ORIGINAL}") and run.ended and not run.has_results
+            if run.state in (State.CANCELLED, State.LOST) or (may_pass and not run.retracted):
+                self._set_aside(key)
         self._told = {trial.number for trial in record.trials if trial.verdict != "open"}
         self._resumed_at = len(record.trials)
         self._meter = Meter(record, self.runs, self._profile.price_per_hour)
@@ -261,7 +262,7 @@ class _OptimizeStudy(Study):
 
     def _time_limit_s(self, want: Want) -> float:
         baseline, own = self.record.baseline, self._spec.timeout_s
-        usual = SLOWER * baseline.wall_s + COMPILING_S if baseline and want.stage != "baseline" else math.inf
+        usual = math.ceil(SLOWER * baseline.wall_s) + COMPILING_S if baseline and want.stage != "baseline" else math.inf
         cap = self._profile.agent_max_minutes if self.context.policy.is_model else None
         slowed = SLOWER if want.kind in ("inspect", "profile") else 1
         return min((own or usual) * slowed, math.inf if cap is None else cap * 60)
@@ -271,8 +272,8 @@ class _OptimizeStudy(Study):
         assert want is not None
         while seed is None or seed in used:
             seed = secrets.randbelow(SEEDS)
-        seed, outputs_of = seed if want.seed is None else want.seed, self.runs.get(want.outputs_of or "")
-        prepared = await self._launcher.run_for(want, seed, self.record, self._versions, outputs_of)
+        seed = seed if want.seed is None else want.seed
+        prepared = await self._launcher.run_for(want, seed, self.record, self._versions, self.runs)
         limit_s = min(self._time_limit_s(want), max(self._meter.allowance_s(want.stage), 0.001))
         prepared.run.timeout_s = limit_s if math.isfinite(limit_s) else None
         return prepared
@@ -368,12 +369,13 @@ class _OptimizeStudy(Study):
         trial.idea = self._shown(idea)
         if trial.idea:
             self.context.progress.notice(trial.idea)
-        await asyncio.to_thread(self._versions.take_in, trial, scratch, self._outputs(self.runs[FIRST]))
+        last_error = self._shown("".join(tail(task.errors, 1)))
+        await asyncio.to_thread(self._versions.take_in, trial, scratch, self._outputs(self.runs[FIRST]), last_error)
 
     def _write_briefing(self, path: Path) -> None:
         words = [line_without_secrets(self._spec.command or "") or self._script.entry]
         invocation = " ".join(words + without_secrets(self._spec.arguments))
-        write_atomically(path, briefing(self._workspace, self.record, self._versions, self._script.entry, invocation))
+        write_atomically(path, briefing(self._workspace, self.record, self._versions, self._script, invocation))
 
     def _shown(self, text: str) -> str:
         text = masked(printable(text.encode(errors="replace").decode()), known_secrets(self._workspace))

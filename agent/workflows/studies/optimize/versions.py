@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import shutil
 from collections.abc import Collection
 from fnmatch import fnmatchcase
@@ -26,6 +27,8 @@ from agent.workflows.studies.optimize.search import Refused
 MAX_FILE_BYTES, MAX_CHANGED_FILES, MAX_DIFF_CHARS = 2**20, 100, 8000
 # A new file of another kind is taken for an output of the proposer's own runs, and is left behind.
 CODE_SUFFIXES = (*SUFFIXES, *SETTINGS_SUFFIXES, ".pth", ".pyc", ".so", ".c", ".cc", ".cpp", ".h", ".cuh")
+# A check such as `pytest` finds these by itself, without naming them.
+_TESTS = re.compile(r"(^|/)(tests?/|((test_[^/]*|[^/]*_test|conftest)\.py|pytest\.ini)(/|$))")
 
 
 def _matches(name: str, pattern: str) -> bool:
@@ -79,8 +82,14 @@ class Versions:
         files = sources_of(self.original) | self._changed(version)
         return {name: path for name, path in files.items() if not is_hidden(Path(name))}
 
+    def is_named(self, name: str) -> bool:
+        return any(_matches(name, one) for one in self._record.edit)
+
     def may_edit(self, name: str) -> bool:
-        return name not in self._record.protected and any(_matches(name, one) for one in self._record.edit)
+        patterns = self._record.edit
+        if self._record.check and _TESTS.search(name):
+            patterns = [one for one in patterns if _TESTS.search(f"{one}/")]
+        return name not in self._record.protected and any(_matches(name, one) for one in patterns)
 
     def editable(self, version: int) -> dict[str, Path]:
         return {name: path for name, path in self.visible(version).items() if self.may_edit(name)}
@@ -94,8 +103,11 @@ class Versions:
             (scratch / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(path, scratch / name)
 
-    def take_in(self, trial: Idea, scratch: Path, outputs: Collection[str]) -> None:
-        """Make a trial's version from a scratch copy, or raise `Refused`. `outputs` are the script's own."""
+    def take_in(self, trial: Idea, scratch: Path, outputs: Collection[str], error: str) -> None:
+        """Make a trial's version from a scratch copy, or raise `Refused`.
+
+        `outputs` are the script's own, and `error` is the proposer's last, which may explain why it changed nothing.
+        """
         before = self.visible(trial.parent)
         changes, outside = self._differences(before, scratch, outputs)
         earlier = {name: before[name].read_bytes() if name in before else None for name in changes}
@@ -108,7 +120,7 @@ class Versions:
         if outside:
             raise Refused(message("optimize.outside", files=masked(_listed(outside), secrets)))
         if not changes:
-            raise Refused(message("optimize.no_change"))
+            raise Refused(message("optimize.no_change", error=error and f" {error}"))
         for name, content in changes.items():
             if why := shortcut_in_source(earlier[name] or b"", content):
                 raise Refused(why)
