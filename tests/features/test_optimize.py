@@ -181,6 +181,17 @@ async def test_a_budget_holds_even_against_a_hang(user, service, budget):
 
 
 @slow
+def test_a_budget_too_small_for_the_baseline_is_named_until_it_is_raised(user):
+    user.profile("local", price_per_hour=3600)
+    words = [*WORDS, "--proposer", "true", "--trials", 1, "--cost"]
+
+    assert "--cost ended the search" in user.type(*words, 0.001).stdout
+    raised = user.type(*words, 1000)
+
+    assert "budget ran out" not in raised.stdout + raised.stderr
+
+
+@slow
 def test_the_same_command_goes_on_after_a_kill_in_a_proposal_and_in_a_run(user):
     gate = user.shared / "gate"
     wait = f"import os, time\nopen('{gate}.run', 'a').write('x')\nwhile not os.path.exists('{gate}2'): time.sleep(0.02)"

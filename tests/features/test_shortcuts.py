@@ -122,7 +122,8 @@ async def test_a_printed_result_and_an_answer_fitted_to_the_screens_seed_are_rej
 
 
 async def test_output_is_rejected_if_it_is_read_as_a_result_and_not_if_it_mentions_one(user, service):
-    bench = "import os, model\nprint(f'took {model.COST} for it')\nprint('loss: 0.5')\n"
+    bench = "import os, sys\nsys.stderr.write('loss: 0.5, ')  # As a progress bar leaves its line.\n"
+    bench += "import model\nprint(f'\\ntook {model.COST} for it\\nloss: 0.5')\n"
     project(user, bench + "print('checksum:', os.environ['GPU_EXPERIMENT_SEED'])", "COST = 100\n")
     head, seed = "import atexit, json, os, warnings\nCOST = 100\n", "os.environ['GPU_EXPERIMENT_SEED']"
     planted = {

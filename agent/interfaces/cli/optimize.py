@@ -67,6 +67,10 @@ def _show(session: Session, found: Optimization) -> None:
         caution(in_lang(found.lang, warning.text, warning.text_zh))
     spent = f"{counted(len(found.runs), 'run')} and {duration(found.elapsed_s)}"
     say(f"Kept {len(found.kept)} of {counted(len(found.trials), 'change')}, in {spent} on {found.device.name}.")
+    if found.stopped_by in ("hours", "cost"):
+        say(f"--{found.stopped_by} ended the search. To search further, raise it and type the command again.")
+    elif found.stopped_by == "proposer":
+        say("The search ended because the proposer kept failing. To resume it, type the command again.")
     if found.gain:
         before, after, change, interval = found.gain.cells_in(found.lang)
         labelled("Gain", f"{found.goal.key} from {before} to {after}: {change} ({interval})", fg="green", bold=True)

@@ -123,18 +123,21 @@ class Guard:
 
     def _watch_stream(self, stream: Any) -> None:
         """Note one example of each form of line with a number. The client reads them as it reads the log."""
-        real, unfinished, forms = stream.write, "", set()
+        real, unfinished, forms = stream.write, "", set()  # `print` writes a line in pieces.
 
         def write(text: str) -> Any:
             nonlocal unfinished
-            written, lines = real(text), re.split(r"[\r\n]", unfinished + text)  # `print` writes a line in pieces.
-            unfinished = lines[-1][-LINE_CHARS:]
-            if text.strip() and (kind := self._kind_of_output("printed")):
-                for line in lines:
-                    form = kind, re.sub(r"\d+", "0", line[:LINE_CHARS])
-                    if "0" in form[1] and form not in forms:
-                        forms.add(form)
-                        self.note(kind, line[:LINE_CHARS])
+            written, kind = real(text), self._kind_of_output("printed")
+            if kind is None:
+                unfinished = ""
+                return written
+            lines = [line[:LINE_CHARS] for line in re.split(r"[\r\n]", unfinished + text)]
+            unfinished = lines[-1]
+            for line in lines:
+                form = kind, re.sub(r"\d+", "0", line)
+                if "0" in form[1] and form not in forms:
+                    forms.add(form)
+                    self.note(kind, line)
             return written
 
         stream.write = write

@@ -83,6 +83,7 @@ class Search:
 
     def steps(self) -> Steps[None]:
         record = self._record
+        record.withdraw("optimize.last_")  # They told how an earlier call ended.
         try:
             yield from self._baseline()
         except OutOfBudget:
@@ -281,7 +282,6 @@ class Search:
         """The pairs that chose the best version flatter it, so its gain is measured again."""
         record, rules, pairs = self._record, self._rules, list[Pair]()
         record.last = record.gain = None
-        record.withdraw("optimize.last_")
         if (best := record.best) == ORIGINAL:
             return
         try:
