@@ -15,6 +15,7 @@ from agent.results.keys import joined
 from agent.results.model import Figure, Results, Series, Table, number_in
 
 _NUMBERED = re.compile(r"(?i)(?<![a-z])(checkpoint|ckpt|global_step|step|iter|iteration|epoch|ep)[-_=]?(\d{1,15})")
+_FIRST_RANK = re.compile(r"(?i)(?!.*(?:seed|fold|trial|run|version))\D*0+\D*")
 _OVERRIDES = "/.hydra/overrides.yaml"
 _COPIES = ("all_results", "wandb-summary")  # These repeat other files.
 MAX_COMPARED_COLUMNS = 12
@@ -30,12 +31,12 @@ def family_of(name: str) -> str:
     return re.sub(r"[^/]*tfevents[^/]*$", "events", _NUMBERED.sub(r"\1", name))
 
 
-def merged(sources: list[Results], is_kept: Callable[[str], bool]) -> Results:
+def merged(sources: list[Results], is_kept: Callable[[str], bool], ranks: int) -> Results:
     """Merge the sources, of which the earlier get the plain keys. None of them is changed."""
     families: defaultdict[str, list[Results]] = defaultdict(list)
     for source in sources:
         families[f"{source.is_printed} {bool(source.asked)} {family_of(source.source)}"].append(source)
-    sources, compared = _labelled([_stitched(family) for family in families.values()])
+    sources, compared = _labelled([_stitched(family) for family in families.values()], ranks)
     merger = _Merger(is_kept)
     for source in sources:
         merger.add(source)
@@ -81,8 +82,11 @@ def _stitched(family: list[Results]) -> Results:
     return whole
 
 
-def _labelled(sources: list[Results]) -> tuple[list[Results], list[Table]]:
-    """Start the keys of files that are alike with what tells them apart: a folder, or a Hydra job's overrides."""
+def _labelled(sources: list[Results], ranks: int) -> tuple[list[Results], list[Table]]:
+    """Start the keys of files that are alike with what tells them apart: a folder, or a Hydra job's overrides.
+
+    Where each rank wrote a file, the first rank's keys stay plain, so that they are the same for any number of GPUs.
+    """
     jobs = {
         source.source.removesuffix(_OVERRIDES): ",".join(f"{name}={it}" for name, it in source.settings.items())
         for source in sources
@@ -104,10 +108,11 @@ def _labelled(sources: list[Results]) -> tuple[list[Results], list[Table]]:
             job = next((label for folder, label in jobs.items() if source.source.startswith(f"{folder}/")), None)
             label = job or ".".join(part for part in parts if part not in common)
             own = (source.series.keys() | source.figures.keys()) if job else shared
+            start = "" if not job and len(group) == ranks and _FIRST_RANK.fullmatch(label) else label
             sources[at] = replace(
                 source,
-                series={joined(label, key) if key in own else key: it for key, it in source.series.items()},
-                figures={joined(label, key) if key in own else key: it for key, it in source.figures.items()},
+                series={joined(start, key) if key in own else key: it for key, it in source.series.items()},
+                figures={joined(start, key) if key in own else key: it for key, it in source.figures.items()},
                 settings={} if job and not source.source.endswith("config.yaml") else source.settings,
             )
             last = {key: series.figure() for key, series in source.series.items()} | source.figures

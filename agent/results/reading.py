@@ -58,6 +58,7 @@ class Reading:
     before: list[Path] = field(default_factory=list)  # Folders with the files as they were when the run began.
     appended: dict[str, int] = field(default_factory=dict)  # The sizes that collected files had by then.
     max_bytes: int = MAX_RESULT_MIB * 2**20
+    ranks: int = 1
     _open: dict[Path, _Open] = field(default_factory=dict)
 
     @classmethod
@@ -73,6 +74,7 @@ class Reading:
             [*resumed, folder / "source"],
             run.placement.appended,
             settings_of_run(folder).max_result_mib * 2**20,
+            run.gpus * run.nodes,
         )
 
     def read(self, final: bool = True) -> Results:
@@ -96,7 +98,7 @@ class Reading:
                 replace(printed, series=rest, asked=set(), skipped=printed.skipped + cut),
                 *(source for source in sources if source.is_printed),
             ]
-        results = merged(sources, lambda key: key in self.keep or f"{key}.best" in self.keep)
+        results = merged(sources, lambda key: key in self.keep or f"{key}.best" in self.keep, self.ranks)
         unmask_nan_loss(results)
         return results
 

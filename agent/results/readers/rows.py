@@ -237,6 +237,7 @@ class Rows:
             parts = (text_of(cell).removeprefix("- ") for cell in above.values())
             label = joined(*(part for part in parts if part != "none" or not layout.pivot))  # lm-eval's usual filter
             last[label or (str(index) if self._by_index else "")] = row, line
+        last = _medians_of_repetitions(last)
         if len(last) > MAX_LABELS:
             results.skipped.append((self._source, message("readers.too_many_rows", count=MAX_LABELS)))
             return
@@ -273,6 +274,17 @@ class Rows:
         return Table(
             title=self._title, source=self._source, columns=columns, rows=rows, labels=layout.labels, sizes=layout.sizes
         )
+
+
+def _medians_of_repetitions(rows: dict[str, tuple[Row, int | None]]) -> dict[str, tuple[Row, int | None]]:
+    """Google Benchmark ends NAME's repetitions with `NAME_mean` and the like. Its median is NAME's result."""
+    found = {}
+    for label, row in rows.items():
+        name = re.sub(r"_(mean|median|stddev|cv)$", "", label)
+        if {f"{name}_mean", f"{name}_median", f"{name}_stddev"} <= rows.keys():
+            label, row = name, rows[f"{name}_median"]
+        found[label] = row
+    return found
 
 
 def is_long_heading(names: list[str]) -> bool:

@@ -261,6 +261,32 @@ def test_files_that_are_alike_keep_apart_and_epochs_get_their_steps(tmp_path):
     assert reported.points("val_loss") == [(1, 3), (3, 2)]
 
 
+@pytest.mark.parametrize(
+    ("name", "ranks", "keys"),
+    [
+        ("{}.json", 2, ["acc", "1.acc"]),
+        ("out_rank{}.json", 2, ["acc", "out_rank1.acc"]),
+        ("rank{}/r.json", 2, ["acc", "rank1.acc"]),
+        ("{}.json", 1, ["0.acc", "1.acc"]),
+        ("fold{}/r.json", 2, ["fold0.acc", "fold1.acc"]),
+    ],
+)
+def test_only_a_first_ranks_file_keeps_its_plain_keys(tmp_path, name, ranks, keys):
+    files = {name.format(0): '{"acc": 0.1}', name.format(1): '{"acc": 0.2}'}
+
+    assert read(tmp_path, files, ranks=ranks).values == dict(zip(keys, [0.1, 0.2], strict=True))
+
+
+def test_printed_repetitions_of_google_benchmark_give_their_median(tmp_path):
+    times = [("", 371), ("", 343), ("", 286), ("_mean", 333), ("_median", 343), ("_stddev", 43)]
+    rule = "-" * 45
+    rows = "".join(f"{'copy' + kind:<15}{time:>9} ns{time - 20:>9} ns\n" for kind, time in times)
+
+    reported = read(tmp_path, log=f"{rule}\nBenchmark              Time         CPU\n{rule}\n{rows}")
+
+    assert reported.values == {"copy.Time": 343, "copy.CPU": 323}
+
+
 def test_a_nan_that_the_trainer_logs_as_zero_is_no_best_loss(tmp_path):
     history = [{"loss": 2, "grad_norm": 1, "step": 1}, {"loss": 0.0, "grad_norm": math.nan, "step": 2}]
 
