@@ -11,6 +11,7 @@ from importlib.machinery import ModuleSpec
 from types import CodeType, ModuleType
 
 SOURCES: dict[str, str] = {}
+LEAST_FREE_BYTES = 64 * 2**20  # The cache must not take the room in which a run records its start and end.
 
 
 class Importer:
@@ -52,6 +53,9 @@ class Importer:
 
     def update_cache(self) -> None:
         if self._cache and len(self._compiled) > self._cached_modules:
+            disk = os.statvfs(os.path.dirname(self._cache))
+            if disk.f_bavail * disk.f_frsize < LEAST_FREE_BYTES:
+                return
             self._cached_modules, code = len(self._compiled), self.compiled()
             with open(f"{self._cache}.{os.urandom(4).hex()}.part", "wb") as file:
                 file.write(zlib.crc32(code).to_bytes(4, "big") + code)

@@ -21,7 +21,7 @@ from agent.worker.secrets import Masker, in_variables
 TIMEOUT_S = 120
 # A client that is following the run gets to fetch it before a hook can switch the host off.
 CLIENT_SILENCE_S, LONGEST_FETCH_S = 5, 1800
-LONGEST_LOOK_S = 15
+SHORTEST_LOOK_S, LONGEST_LOOK_S = 1, 15  # On a crowded host, a job may get no CPU time in a shorter look.
 _SAID_BYTES = 2000
 
 
@@ -104,7 +104,7 @@ class Hooks:
             quiet_s = min(time.monotonic() - since, Pulse.of_host(self._folder.workdir).age_s)
             if quiet_s >= hooks["idle_s"] and (hooks["keeps_disk"] or not unfetched(None, self._folder.workdir)):
                 return hooks["on_idle"]
-            time.sleep(min(max(hooks["idle_s"] / 10, 0.1), LONGEST_LOOK_S))
+            time.sleep(min(max(hooks["idle_s"] / 10, SHORTEST_LOOK_S), LONGEST_LOOK_S))
         return None
 
     def _in_use(self) -> bool:
