@@ -13,6 +13,7 @@ from support import CHECKOUT, eventually, processes_with
 from support.acceptance import make_test_gpu, rehearse, unpack
 
 
+@pytest.mark.slow
 def test_without_a_gpu_it_fails_in_one_line(tmp_path):
     done = make_test_gpu(tmp_path / "out", CUDA_VISIBLE_DEVICES="")
 

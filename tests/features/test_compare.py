@@ -159,6 +159,7 @@ async def test_two_scripts_run_in_turns_and_leave_one_note_and_no_memory(user, s
     assert (await service.audit())["ok"] and {name: user.read(name) for name in whole} == whole
 
 
+@pytest.mark.slow
 async def test_each_pair_has_its_seed_in_the_command_line_and_in_a_variable(user, service):
     script = """
         import json, os, sys
@@ -182,6 +183,7 @@ async def test_each_pair_has_its_seed_in_the_command_line_and_in_a_variable(user
     assert "--seed 0" in command_of(again) and again.findings[2].value == 0
 
 
+@pytest.mark.slow
 async def test_a_faster_side_with_another_checksum_does_not_pass(user):
     script = "import json; json.dump({{'step_ms': {}, 'checksum': {}}}, open('r.json', 'w'))"
     user.write("old.py", script.format(2, 10**17))

@@ -64,6 +64,7 @@ def test_a_host_that_meets_the_requirements_is_used_as_it_is(user, index, python
     assert index.requests == []
 
 
+@pytest.mark.slow
 def test_what_is_missing_is_added_once_beside_the_hosts_own_packages(user, index, python):
     python.install("beta", "1.0")
     python.install("undeclared", "3")
@@ -80,6 +81,7 @@ def test_what_is_missing_is_added_once_beside_the_hosts_own_packages(user, index
     assert sorted(python.site.iterdir()) == before
 
 
+@pytest.mark.slow
 def test_a_build_is_no_part_of_the_runs_time(user, index, python):
     index.add("slow", "1", code="import os, time\nos.environ.get('GPU_EXPERIMENT_RUN') or time.sleep(3)")
     project(user, "slow", "slow")
@@ -106,6 +108,7 @@ def test_a_build_is_no_part_of_the_runs_time(user, index, python):
     ],
     ids=["pyproject", "inline", "powershell", "nested", "extra", "frozen"],
 )
+@pytest.mark.slow
 def test_each_way_to_declare_requirements_gives_the_same_packages(user, python, files):
     for name, content in ({"train.py": "import beta"} | files).items():
         user.write(name, content)
@@ -113,6 +116,7 @@ def test_each_way_to_declare_requirements_gives_the_same_packages(user, python, 
     assert packages(user, user.json("run", "train.py")) == {"beta": "1.0"}
 
 
+@pytest.mark.slow
 def test_a_lock_file_decides_the_versions(user, index, python):
     user.write(
         "pyproject.toml", '[project]\nname = "p"\nversion = "1"\nrequires-python = ">=3.9"\ndependencies = ["alpha"]'
@@ -137,6 +141,7 @@ def test_a_lock_file_decides_the_versions(user, index, python):
     assert packages(user, user.json("run", "example/train.py", "--root", ".")) == {"beta": "3.0"}
 
 
+@pytest.mark.slow
 def test_an_index_and_a_repository_that_need_a_password_are_used_without_the_host_getting_it(user, index, python):
     index.add_source("tool", "1")
     with tarfile.open(index.folder / "tool/tool-1.tar.gz") as source:
@@ -160,6 +165,7 @@ def test_a_folder_of_wheels_that_pips_settings_name_need_not_exist(user, python)
     assert user.json("run", "train.py")["state"] == "succeeded"
 
 
+@pytest.mark.slow
 def test_a_launcher_that_chooses_its_own_python_gets_nothing_of_an_environment(user, index, python, tmp_path):
     other = BarePython(tmp_path / "other")
     other.install("alpha", "0.9")
@@ -217,6 +223,7 @@ def test_requirements_that_cannot_be_met_are_named_before_a_run_exists(user, ind
     assert user.json("runs") == []
 
 
+@pytest.mark.slow
 def test_a_package_with_only_a_source_is_built_here_unless_an_older_wheel_saves_compiling(user, index, python):
     index.add_source("pure", "1")
     index.add("native", "1")
@@ -226,6 +233,7 @@ def test_a_package_with_only_a_source_is_built_here_unless_an_older_wheel_saves_
     assert packages(user, user.json("run", "train.py")) == {"pure": "1", "native": "1"}
 
 
+@pytest.mark.slow
 def test_the_hosts_own_programs_see_the_environment(user, python):
     python.install("launcher", "1", code="def main():\n    import alpha", script="main")
     project(user, "alpha")
@@ -278,6 +286,7 @@ class TestTorch:
             index.add(f"nvidia-cuda-runtime{runtime}", version)
         index.add("trainer", "1", "torch>=2")
 
+    @pytest.mark.slow
     def test_the_hosts_own_is_kept_though_no_index_has_it(self, user, gpus, python):
         python.install("torch", "2.4.0a0+nv24.5")
         project(user, "trainer\nnvidia-cuda-runtime==13.0", "trainer")
@@ -285,12 +294,14 @@ class TestTorch:
         assert packages(user, user.json("run", "train.py")) == {"torch": "2.4.0a0+nv24.5", "trainer": "1"}
 
     @pytest.mark.parametrize(("driver", "torch"), [("515.65.01", "2.0.1"), ("550.54", "2.5.1"), ("580.65", "2.14.1")])
+    @pytest.mark.slow
     def test_a_new_one_is_the_latest_that_the_driver_runs(self, user, gpus, python, driver, torch):
         gpus.show({"driver_version": driver})
         project(user, "trainer", "trainer")
 
         assert packages(user, user.json("run", "train.py"))["torch"] == torch
 
+    @pytest.mark.slow
     def test_a_card_that_cuda_13_dropped_gets_an_older_one(self, user, gpus, python):
         gpus.show({"driver_version": "580.65", "name": "Tesla V100-SXM2-16GB"})
         project(user, "trainer", "trainer")
@@ -303,6 +314,7 @@ class TestTorch:
 
         assert "515.65.01" in user.error("run", "train.py")["message"]
 
+    @pytest.mark.slow
     def test_replacing_it_hides_what_was_built_for_the_old_one_and_keeps_what_is_imported(self, user, python):
         python.install("torch", "2.0.1")
         python.install("torchvision", "0.15", "torch==2.0.1")
@@ -316,6 +328,7 @@ class TestTorch:
         assert packages(user, user.json("run", "other.py"))["torch"] == "2.5.1"
 
 
+@pytest.mark.slow
 def test_runs_that_start_together_share_one_build(user, python):
     project(user, "alpha")
 
@@ -325,6 +338,7 @@ def test_runs_that_start_together_share_one_build(user, python):
     assert {run["placement"]["environment"] for run in runs} == {str(built(user)[0].parent)}
 
 
+@pytest.mark.slow
 def test_an_interrupted_build_is_never_used(user, index, python):
     began, gate = user.shared / "began", user.shared / "gate"
     code = f"import os, time\nopen({str(began)!r}, 'w')\nwhile not os.path.exists({str(gate)!r}): time.sleep(0.02)"
@@ -344,6 +358,7 @@ def test_an_interrupted_build_is_never_used(user, index, python):
     assert user.json("run", "train.py")["state"] == "succeeded"
 
 
+@pytest.mark.slow
 def test_clean_frees_an_environment_only_once_no_run_uses_it(user, python):
     user.write("requirements.txt", "alpha")
     run_id = user.start_gated("--install", "always")
@@ -355,6 +370,7 @@ def test_clean_frees_an_environment_only_once_no_run_uses_it(user, python):
     assert built(user) == []
 
 
+@pytest.mark.slow
 def test_verify_installs_the_versions_that_the_run_had(user, index, python):
     (python.site / "distro_info-1.1build1.egg-info").mkdir()  # As on Ubuntu. It is no valid version.
     project(user, "beta")
@@ -379,6 +395,7 @@ def test_verify_names_the_packages_that_it_could_not_restore(user, python):
     assert "private 1 → 2" in difference["text"]
 
 
+@pytest.mark.slow
 def test_an_edit_of_the_requirements_repeats_a_sweeps_points(user, python):
     project(user, "beta<2", "beta")
     user.json("sweep", "train.py", "--set", "x=1,2")
@@ -401,6 +418,7 @@ def test_a_host_with_no_network_gets_uv_and_the_wheels_from_here(user, index, bo
     assert packages(user, run)["alpha"] == "1.0"
 
 
+@pytest.mark.slow
 def test_a_full_disk_is_named_before_the_run_starts(user, index, box):
     box.restart(prepare=f"mkdir {box.home}/small; mount -t tmpfs -o size=8m,mode=777 none {box.home}/small")
     user.profile("box", python="/usr/bin/python3", workdir="~/small/work")

@@ -17,6 +17,7 @@ ON_GPU = (
 )
 
 
+@pytest.mark.slow
 def test_check_reads_amd_gpus(user, corpus):
     tool = user.write("bin/rocm-smi", f"#!/bin/sh\necho WARNING: old\ncat {corpus}/rocm-smi/mi100_rocm571.json\n")
     tool.chmod(0o755)
@@ -52,6 +53,7 @@ def test_check_tells_free_from_busy_and_unknown_from_zero(user, gpus):
         ([{}], {"processes": [(0, 4_000_000)]}, "busy", "--allow-busy"),
     ],
 )
+@pytest.mark.slow
 def test_a_gpu_that_cannot_be_used_is_refused_with_no_cpu_fallback(user, gpus, cards, state, kind, said):
     gpus.show(*cards, **state)
     if kind != "absent":
@@ -74,6 +76,7 @@ def test_a_hanging_nvidia_smi_is_given_up_on(gpus, monkeypatch):
         gpu_tools.read_gpus()
 
 
+@pytest.mark.slow
 def test_an_experiment_fails_rather_than_fall_back_when_torch_cannot_use_the_gpu(user, gpus):
     run = user.json("run", "gpu_benchmark", status=1)
 
@@ -172,6 +175,7 @@ def test_allow_busy_starts_at_once_and_marks_both_runs(user, gpus):
     assert user.json("run", "gated.py", "--allow-busy", "--", user.shared / "gate")["disturbed"]
 
 
+@pytest.mark.slow
 def test_a_script_that_ignores_its_gpu_is_not_stored_as_a_gpu_finding(user, gpus):
     user.write("job.py", "import sys, torch; torch.ones(3).sum(); sys.modules['cuda'] = sys.modules['jax'] = sys")
 

@@ -30,6 +30,7 @@ def test_the_manual_states_every_limit_as_it_is():
 
 
 @on_hosts("local", slow=["box"])
+@pytest.mark.slow
 async def test_a_log_over_its_limit_keeps_its_start_and_end_and_the_rest_can_be_fetched(user, host, service):
     user.write("gpu-experiment.toml", "max_log_mib = 1")
 

@@ -76,6 +76,7 @@ def test_the_benchmark_writes_a_chinese_note_with_the_a16_reference(user):
     assert "--set 'sizes=[64]'" in note
 
 
+@pytest.mark.slow
 def test_a_failed_gate_or_a_crash_leaves_the_earlier_finding_standing(user):
     user.write("experiments/sums.py", WRONG)
     good = user.json("run", "sums")

@@ -152,6 +152,7 @@ def test_hundreds_of_experiments_keep_the_budget_and_say_where_the_rest_is(user,
     assert user.read("notebook/index.md").count("`score`") == 302
 
 
+@pytest.mark.slow
 async def test_a_longer_template_that_would_fit_fewer_lines_is_no_mismatch(user, service, variant):
     store = RunStore(service.workspace)
     index = load_index(store)

@@ -151,6 +151,7 @@ async def test_a_push_rescues_what_was_written_into_the_data_set(user, service):
     assert os.listdir(rescued) == ["index"]
 
 
+@pytest.mark.slow
 async def test_projects_keep_their_own_data_sets_and_share_one_with_a_name_of_its_own(user, service):
     for name in ("data", "corpus"):
         user.write(f"{name}/who", "A")

@@ -67,6 +67,7 @@ async def test_a_spike_survives_at_every_zoom_and_the_whole_series_is_kept(user,
     assert (near.steps[0], near.steps[-1]) == (1199, 1301)
 
 
+@pytest.mark.slow
 async def test_a_best_ranks_a_sweep_without_its_diverged_point_and_a_later_metric_needs_no_rerun(user, service):
     user.write("job.py", OVERFITS)
 

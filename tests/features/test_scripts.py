@@ -283,6 +283,7 @@ async def test_a_folder_with_nothing_to_send_is_there_and_empty(user, service):
         assert user.read(f"notebook/runs/{run_id}/log.txt").startswith("checkpoints/ data/ out/ out/ck/ []")
 
 
+@pytest.mark.slow
 async def test_a_gate_that_fails_under_other_settings_points_at_them(user, service):
     user.write(
         "job.py", "from gpuexp import experiment\n@experiment\ndef main(lab, steps: int = 9): lab.gate('g', False)"

@@ -143,6 +143,7 @@ async def test_a_loss_that_ends_as_nan_is_invalid(user, service, command, state)
     assert (user.root / "MEMORY.md").exists() == (state == "succeeded")
 
 
+@pytest.mark.slow
 def test_a_log_that_a_full_disk_cut_is_no_success(user, public):
     (disk := public / "disk").mkdir()
     need(subprocess.run(["mount", "-t", "tmpfs", "-o", "size=2m", "tmpfs", disk]).returncode == 0, "root, to mount")

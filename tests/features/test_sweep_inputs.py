@@ -46,6 +46,7 @@ async def test_only_an_edit_of_an_input_makes_points_run_again(user, service):
 
 
 @pytest.mark.parametrize(("name", "data"), [("cfg.yaml", []), ("corpus/scale", ["corpus"])])
+@pytest.mark.slow
 async def test_a_grid_that_grows_after_an_edit_is_run_whole(user, service, name, data):
     async def sweep(values):
         return await service.sweep("train.py", parameters={"lr": values}, data=data)

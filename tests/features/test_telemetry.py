@@ -203,6 +203,7 @@ ANYTHING = st.recursive(st.none() | st.integers() | st.floats() | st.text(max_si
 
 @settings(max_examples=30)
 @given(st.lists(st.lists(ANYTHING, min_size=14, max_size=14) | ANYTHING, max_size=4), st.binary(max_size=20))
+@pytest.mark.slow
 def test_a_malformed_line_costs_only_itself(tmp_path_factory, lines, noise):
     folder = tmp_path_factory.mktemp("run")
     with write_telemetry(folder, 3).open("ab") as file:

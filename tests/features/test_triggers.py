@@ -124,6 +124,7 @@ def test_a_refusal_is_recognised_in_any_text(before, after):
     assert parse(f"{before} 不要跑GPU实验 {after}", ["local"]).asks_or_refuses
 
 
+@pytest.mark.slow
 def test_a_chinese_trigger_writes_a_chinese_note_and_never_loads_the_sdk(user):
     user.env |= {
         "PYTHONPROFILEIMPORTTIME": "1",

@@ -210,6 +210,7 @@ async def test_a_secret_in_a_result_is_masked(user, service, monkeypatch):
     assert "planted" not in user.read(run.note) + user.read("MEMORY.md")
 
 
+@pytest.mark.slow
 async def test_on_finish_runs_even_when_no_exit_record_can_be_written(user, service):
     user.profile("local", on_finish=f"echo $GPU_EXPERIMENT_STATE > {user.shared}/told")
 

@@ -28,6 +28,7 @@ def which_environment(user):
 
 
 @pytest.mark.parametrize("config", ["", pytest.param("IdentityFile ~/.ssh/missing", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_the_password_is_typed_once_and_the_next_rental_is_the_same_command(user, box, config):
     """With a config that asyncssh cannot apply, it all goes through the system's ssh."""
     user.write("../home/.ssh/config", config)

@@ -136,6 +136,7 @@ def test_a_new_host_key_is_refused_until_it_is_trusted(user, box, kind):
     assert hello(user) == "hello"
 
 
+@pytest.mark.slow
 def test_of_a_servers_several_keys_the_known_one_is_asked_for_and_the_refused_one_is_trusted(user, box):
     def rent(*kinds):
         keys = [keygen(box.state / kind, kind=kind) for kind in kinds]

@@ -37,6 +37,7 @@ def test_cuda_keys_appear_on_cuda_and_nowhere_else(bench, cuda, hurry, name, mon
 
 
 @pytest.mark.skipif(NO_FP16, reason="older torch has no FP16 on a CPU")
+@pytest.mark.slow
 def test_a_card_without_bf16_still_counts_its_bytes(bench, cuda, hurry):
     cuda.properties.major = 6
 
@@ -45,6 +46,7 @@ def test_a_card_without_bf16_still_counts_its_bytes(bench, cuda, hurry):
     assert bench.findings["bf16_bytes_per_param"]["value"] == 8 and not bench.failed_gates
 
 
+@pytest.mark.slow
 def test_a_baseline_that_does_not_fit_keeps_the_rows_that_do(bench, cuda, hurry, monkeypatch):
     peaks = iter([None, 5, 4, 3])
     monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda: next(peaks) or torch.empty(2**50))
@@ -62,6 +64,7 @@ def test_side_streams_fork_from_the_current_one_and_all_join_it(cuda):
     assert cuda.calls == [*fork, "a", *fork, "b", "current waits for side", "current waits for side"]
 
 
+@pytest.mark.slow
 def test_a_prefetch_that_never_arrives_fails_its_gate(bench, cuda, hurry, monkeypatch):
     monkeypatch.setattr(offload.streams, "start", lambda work: None)
 

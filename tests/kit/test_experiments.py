@@ -23,6 +23,7 @@ def test_a_capture_is_warmed_on_a_side_stream_that_joins_at_both_ends(cuda):
     assert cuda.calls == [*warm_up, "capture on side", "work"]
 
 
+@pytest.mark.slow
 def test_the_graph_experiment_runs_all_five_parts(bench, cuda, hurry):
     bench.run("gpu_cuda_graph_deep", bench.lab(cuda.backend), **SMALL)
 
@@ -35,6 +36,7 @@ def test_the_graph_experiment_runs_all_five_parts(bench, cuda, hurry):
     assert {row["table"] for row in bench.records("row")} == {"chain", "crossover", "pools", "decode", "breaks"}
 
 
+@pytest.mark.slow
 def test_a_graph_that_is_not_replayed_fails_every_gate(bench, cuda, hurry, monkeypatch):
     monkeypatch.setattr(graphs.Graph, "__call__", lambda graph: graph.output)
 
@@ -55,6 +57,7 @@ def test_a_rebound_position_fails_the_decode_gate(bench, cuda, hurry, monkeypatc
     assert bench.failed_gates == ["padded decode equals eager over 8 steps"]
 
 
+@pytest.mark.slow
 def test_a_bucket_that_does_not_fit_is_the_only_one_skipped(bench, cuda, hurry):
     bench.run("gpu_cuda_graph_deep", bench.lab(cuda.backend), **{**SMALL, "buckets": (1, 2, 2**44)})
 

@@ -118,6 +118,7 @@ def test_an_unchanged_run_gives_its_finding(finish):
 
 
 @pytest.mark.parametrize("shift", [0, *(pytest.param(shift, marks=pytest.mark.slow) for shift in (7, 14))])
+@pytest.mark.slow
 def test_a_run_is_finished_whatever_one_value_from_its_host_is(finish, monkeypatch, shift):
     """Every place gets one odd value for each `shift`. Only a malformed status may be refused."""
     monkeypatch.setattr("agent.notes.notebook.PLOTTED_FROM_S", math.inf)
