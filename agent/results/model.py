@@ -178,6 +178,10 @@ class Clock:
             if self.epoch is not None and len(self.ends) < MAX_KEYS:
                 self.ends[self.epoch] = self.step
 
+    def count_on(self) -> None:
+        """The next step continues the count, even if the epoch has changed."""
+        self._turned = False
+
     @property
     def axis(self) -> str:
         return "step" if self.step is not None else "epoch" if self.epoch is not None else ""

@@ -35,6 +35,7 @@ class Bars:
         self.was_last = False  # Whether the last line was a bar.
         self.waiting: list[Series] = []  # Their last points are at the step that the bar shows next.
         self._outer: tuple[int, int] | None = None  # The position and total of the last bar with no title.
+        self._began_again = False  # Whether that bar has gone back since a step was taken from it.
         self._counts_steps = False
         self._has_values = False
         self._keras_epoch: float | None = None
@@ -43,8 +44,10 @@ class Bars:
         """Take steps from the bar from now on. The Trainer prints only the epoch, and then draws its bar again."""
         if self._outer:
             self._counts_steps = True
+            if not self._began_again:  # A bar that was not drawn since the last epoch must not pass for a new one.
+                self._clock.count_on()
             self._clock.move(self._outer[0], None, self._outer[1])
-            self._clock.per_epoch = False
+            self._clock.per_epoch = self._began_again = False
         return self._counts_steps
 
     def read(self, text: str, raw: str) -> Bar | None:
@@ -73,6 +76,7 @@ class Bars:
             clock.epochs = int(epoch[2]) if epoch and epoch[2] else clock.epochs
         self._has_values |= is_loop
         if not title and not is_nested and total and (not self._counts_steps or total == clock.steps):
+            self._began_again |= self._outer is not None and int(done) < self._outer[0]
             self._outer = int(done), total
             if self._counts_steps and int(done) >= (clock.step or 0):
                 clock.move(int(done), None, total)

@@ -167,6 +167,21 @@ def test_the_tables_of_pip_curl_nvidia_smi_and_a_model_summary_are_no_results(tm
     assert (reported.values, reported.results.tables) == ({}, [])
 
 
+@pytest.mark.parametrize(
+    ("events", "steps"),
+    [
+        ([0, 5, "0.5", 5, "1.0", 10, "1.5", 15], [5, 10, 15]),  # The bar is drawn late.
+        ([0, 5, "0.5", 5, 10, "1.0", 10, 15, "1.5", 15], [5, 10, 15]),
+        ([0, 15, "1", 0, 15, "2", 0, 15, "3"], [15, 30, 45]),  # A bar for each epoch.
+    ],
+)
+def test_a_dict_with_only_an_epoch_takes_its_step_from_the_bar(tmp_path, events, steps):
+    bar, record = "\r 10%|#   | {}/15 [00:00<00:01, 44.52it/s]", "\n{{'loss': 0.5, 'epoch': {}}}\n"
+    log = "".join((record if isinstance(event, str) else bar).format(event) for event in events)
+
+    assert [step for step, _ in read(tmp_path, log=log + "\n").points("loss")] == steps
+
+
 def test_ranks_that_lag_give_the_lowest_ranks_whole_curve(tmp_path):
     printing = [(0, 1), (0, 2), (0, 3), (1, 1), (1, 2), (1, 3)]
     log = "".join(f"[rank{rank}]: step {step} loss {rank + step}\n" for rank, step in printing)
