@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import re
 import struct
-from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+
+from .protobuf import fields, inside, integer
 
 MAGIC = b"NVR\0"
 INSTRUCTION_BYTES = 16  # From Volta on.
@@ -24,7 +24,7 @@ Place = tuple[str, int]  # A file and a line.
 @dataclass
 class Result:
     symbol: str
-    cubin: memoryview
+    cubin: bytes
     stack: list[Place]  # Innermost first.
 
 
@@ -35,68 +35,44 @@ class Report:
     command: str = ""
 
 
-def _varint(data: memoryview, at: int) -> tuple[int, int]:
-    value = 0
-    for shift in range(0, 70, 7):
-        byte, at = data[at], at + 1
-        value |= (byte & 127) << shift
-        if byte < 128:
-            return value, at
-    raise ValueError("a number is too long")
+def _repeated(data: bytes, number: int) -> list[bytes]:
+    """Return the items of the list that a field holds."""
+    return [value for item, value in fields(inside(data, number)) if item == 1]
 
 
-def _fields(data: memoryview) -> Iterator[tuple[int, Any]]:
-    """Yield the fields of a Protocol Buffers message."""
-    at = 0
-    while at < len(data):
-        key, at = _varint(data, at)
-        if key & 7 == 0:
-            number, at = _varint(data, at)
-            yield key >> 3, number
-            continue
-        size, at = _varint(data, at) if key & 7 == 2 else ({1: 8, 5: 4}[key & 7], at)
-        yield key >> 3, data[at : at + size]
-        at += size
+def _text(data: bytes, *numbers: int) -> str:
+    return inside(data, *numbers).decode(errors="replace")
 
 
-def _message(data: memoryview | None) -> dict[int, Any]:
-    return dict(_fields(data)) if data else {}
+def _number(data: bytes, *numbers: int) -> int:
+    return integer(inside(data, *numbers))
 
 
-def _repeated(data: memoryview | None) -> list[dict[int, Any]]:
-    return [_message(value) for number, value in _fields(data) if number == 1] if data else []
-
-
-def _text(data: memoryview | None) -> str:
-    return str(data or b"", "utf-8", "replace")
-
-
-def _entry(data: memoryview, at: int) -> tuple[dict[int, Any], int]:
+def _entry(data: bytes, at: int) -> tuple[bytes, int]:
     (size,) = struct.unpack_from("<I", data, at)
-    return _message(data[at + 4 : at + 4 + size]), at + 4 + size
+    return data[at + 4 : at + 4 + size], at + 4 + size
 
 
-def read_report(content: bytes) -> Report:
+def read_report(data: bytes) -> Report:
     """Return an empty report for a layout that is not known."""
-    data, report = memoryview(content), Report()
-    cubins: dict[int, memoryview] = {}
+    report = Report()
+    cubins: dict[int, bytes] = {}
     try:
         _, at = _entry(data, len(MAGIC))
         while at < len(data):
             block, at = _entry(data, at)
-            end = at + block.get(5, 0)
-            report.command = _text(_message(block.get(3)).get(11)) or report.command
-            for _ in range(block.get(1, 0)):
+            end = at + max(_number(block, 5), 0)
+            report.command = _text(block, 3, 11) or report.command
+            for _ in range(_number(block, 1)):
                 module, at = _entry(data, at)
-                cubins[module.get(1, 0)] = module.get(4, data[:0])
-                report.sources.update((_text(file.get(1)), _text(file.get(2))) for file in _repeated(module.get(8)))
-            for _ in range(block.get(2, 0)):
+                cubins[_number(module, 1)] = inside(module, 4)
+                report.sources.update((_text(file, 1), _text(file, 2)) for file in _repeated(module, 8))
+            for _ in range(_number(block, 2)):
                 result, at = _entry(data, at)
-                stack = [(_text(frame.get(3)), int(frame.get(5, 0))) for frame in _repeated(result.get(32))]
-                cubin = cubins.get(_message(result.get(15)).get(1, 0), data[:0])
-                report.results.append(Result(_text(result.get(5)), cubin, stack))
+                stack = [(_text(frame, 3), _number(frame, 5)) for frame in _repeated(result, 32)]
+                report.results.append(Result(_text(result, 5), cubins.get(_number(result, 15, 1), b""), stack))
             at = end
-    except (struct.error, LookupError, TypeError, ValueError):
+    except (struct.error, LookupError, ValueError):
         return Report()
     return report
 

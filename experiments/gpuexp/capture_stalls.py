@@ -126,7 +126,7 @@ def export(path: Path, ncu: str, root: str | None = None) -> dict[str, Any]:
         raise ExportError("It lists no kernel.")
     report = read_report(path.read_bytes())
     if [result.symbol for result in report.results] != [launch["Kernel Name"] for launch in launches]:
-        report.results = [Result("", memoryview(b""), [])] * len(launches)
+        report.results = [Result("", b"", [])] * len(launches)
     thinned = INVOCATIONS in report.command
     ranked, kernels = rank(launches, thinned), []
     for total_ns, count, at in ranked[:MAX_KERNELS]:
@@ -134,7 +134,7 @@ def export(path: Path, ncu: str, root: str | None = None) -> dict[str, Any]:
         kernel: dict[str, Any] = {"total_ns": total_ns, "launches": count, "stack": result.stack}
         kernel["metrics_page"] = _as_page([*raw[:2], raw[2 + at]])
         kernel["source_page"] = page("source", *only, "--print-source", "sass")
-        kernel |= disassemble(bytes(result.cubin), result.symbol)
+        kernel |= disassemble(result.cubin, result.symbol)
         if len(kernel["controls"]) != sum(row[0].startswith("0x") for row in _rows(kernel["source_page"])):
             kernel |= {"controls": [], "inlined": {}}  # The page has other code too, so they cannot be lined up.
         kernel["lines_page"] = "" if kernel["inlined"] else page("source", *only, "--print-source", "cuda,sass")

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from agent.results.analysis import analyze
-from gpuexp.capture_report import _entry
+from gpuexp.capture_report import _entry, _number
 from gpuexp.capture_source import excerpt
 from gpuexp.capture_stalls import disassemble, find_program
 from support import need
@@ -117,15 +117,15 @@ def with_python_stack(report, frames):
     """Return a report's bytes with a Python stack added to its one launch, as --call-stack-type python adds it."""
     required = _field(1, b"") + _field(2, 0) + _field(4, b"step")
     stack = b"".join(_field(1, required + _field(3, file.encode()) + _field(5, line)) for file, line in frames)
-    added, data = _field(32, stack + _field(2, 2)), memoryview(report.read_bytes())
+    added, data = _field(32, stack + _field(2, 2)), report.read_bytes()
     _, at = _entry(data, 4)
     while True:
         header, payload = _entry(data, at)
-        if header.get(2):
+        if _number(header, 2):
             break
-        at = payload + header.get(5, 0)
+        at = payload + _number(header, 5)
     result = payload
-    for _ in range(header.get(1, 0)):
+    for _ in range(_number(header, 1)):
         _, result = _entry(data, result)
     _, end = _entry(data, result)
 
@@ -133,5 +133,5 @@ def with_python_stack(report, frames):
         return struct.pack("<I", sum(map(len, parts))) + b"".join(parts)
 
     # Of a field that is given twice, the last counts.
-    new_header = sized(data[at + 4 : payload], _field(5, header[5] + len(added)))
+    new_header = sized(data[at + 4 : payload], _field(5, _number(header, 5) + len(added)))
     return b"".join([data[:at], new_header, data[payload:result], sized(data[result + 4 : end], added), data[end:]])

@@ -10,8 +10,8 @@ from agent.results import keys
 from agent.results.model import MAX_SERIES, Results, Series, Setting
 from agent.results.readers.base import CHUNK_BYTES, Reader, Source
 from agent.results.readers.libraries import with_trainer_names
-from agent.results.readers.protobuf import fields, inside, integer
 from agent.results.settings import settings_in
+from gpuexp.protobuf import fields, inside, integer
 
 MAX_RECORD_BYTES = 2**20  # A larger one is an image or a graph.
 _FLOAT, _DOUBLE, _UINT = struct.Struct("<f"), struct.Struct("<d"), struct.Struct("<I")

@@ -12,8 +12,8 @@ from agent.results.model import MAX_KEYS, MAX_SERIES, Results, Series, Setting
 from agent.results.readers.base import Reader, Source
 from agent.results.readers.documents import read_document
 from agent.results.readers.libraries import with_trainer_names
-from agent.results.readers.protobuf import fields, inside, integer
 from agent.results.settings import leaves, settings_in
+from gpuexp.protobuf import fields, inside, integer
 
 BLOCK_BYTES, MAX_RECORD_BYTES = 2**15, 2**24
 _MAGIC = b":W&B\xe1\xbe\x00"

@@ -1,4 +1,4 @@
-"""Just enough of the wire format of Protocol Buffers to read the logs of TensorBoard and W&B without their packages."""
+"""Just enough of the wire format of Protocol Buffers to read the files of Nsight Compute, TensorBoard and W&B."""
 
 from collections.abc import Iterator
 
