@@ -19,7 +19,8 @@ from agent.workflows.studies.compare.record import Comparison
 from agent.workflows.studies.study import RESUME_HINT, StudyStopped
 from agent.workflows.studies.sweep.grid import Point
 from agent.workflows.studies.sweep.note import columns
-from agent.workflows.studies.sweep.results import Sweep, finding_of
+from agent.workflows.studies.sweep.ranking import finding_of
+from agent.workflows.studies.sweep.results import Sweep
 from gpuexp.signature import as_typed
 from gpuexp.units import quantity
 
@@ -242,18 +243,18 @@ async def compare_command(session: Session, words: tuple[str, ...], margin: tupl
     margin_pct = margins.pop("").removesuffix("%") if "" in margins else None
     options = given(typed | {"arguments": session.after_dashes, "margin_pct": margin_pct, "margins": margins})
     study = session.service.compare(*sides, **options, progress=session.progress)
-    found = await follow(session, "comparison", study, _show_comparison, typed["fresh"])
+    found = await follow(session, "comparison", study, show_comparison, typed["fresh"])
     return int(found.state is not State.SUCCEEDED or any(entry.regressed for entry in found.findings))
 
 
 async def run_repeatedly(session: Session, options: dict[str, Any]) -> int:
     """Run `run --repeat`, for which a slower variant is an answer and not a failure."""
     study = session.service.repeat(**options, progress=session.progress)
-    found = await follow(session, "comparison", study, _show_comparison, "fresh" in options)
+    found = await follow(session, "comparison", study, show_comparison, "fresh" in options)
     return int(found.state is not State.SUCCEEDED)
 
 
-def _show_comparison(session: Session, found: Comparison) -> None:
+def show_comparison(session: Session, found: Comparison) -> None:
     paired = found.kind != "repeat"
     say()
     for prefix, side in zip(("A: ", "B: ") if paired else ("",), found.sides, strict=False):

@@ -145,10 +145,10 @@ async def diff_command(session: Session, a: str, b: str, confirm: bool) -> int:
     A and B are runs' ids, their starts or ends, or `last`.
     """
     if confirm:
-        from agent.interfaces.cli.studies import _show_comparison, follow
+        from agent.interfaces.cli.studies import follow, show_comparison
 
         study = session.service.confirm(a, b, progress=session.progress)
-        judged = await follow(session, "comparison", study, _show_comparison, False)
+        judged = await follow(session, "comparison", study, show_comparison, False)
         return int(judged.state is not State.SUCCEEDED or any(entry.regressed for entry in judged.findings))
     found = await session.service.diff(a, b)
     session.show(found, lambda: _show_diff(found))

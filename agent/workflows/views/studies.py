@@ -24,7 +24,8 @@ from agent.workflows.studies.compare.record import RECORD, Comparison, Judged
 from agent.workflows.studies.optimize.note import apply_command
 from agent.workflows.studies.optimize.record import Idea, Optimization
 from agent.workflows.studies.sweep.grid import Point
-from agent.workflows.studies.sweep.results import Objective, Record, Sweep, blown_up
+from agent.workflows.studies.sweep.ranking import Objective, blown_up
+from agent.workflows.studies.sweep.results import Record, Sweep
 from agent.workflows.studies.sweep.seeds import values_of
 from agent.workflows.views.conditions import is_number
 from agent.workflows.views.rows import Row, Rows, kind_of, name_of, study_folders

@@ -18,7 +18,7 @@ from agent.core.spec import RunSpec, Text
 from agent.core.workspace import Workspace
 from agent.runs.context import Context
 from agent.workflows.studies.optimize.record import Budget, Goal, Same
-from agent.workflows.studies.sweep.results import key_and_direction
+from agent.workflows.studies.sweep.ranking import key_and_direction
 
 DEFAULT_TRIALS, MAX_TRIALS = 30, 1000
 EXAMPLE = "For example: gpu-experiment optimize bench.py --edit model.py --goal step_ms:min --same checksum"

@@ -19,9 +19,11 @@ from agent.notes.notebook import OWN_SECTION, Notebook
 from agent.notes.plots import MAX_LINES, OFF_SCALE, Points, draw_lines, is_number
 from agent.results.records import Cell, Plot
 from agent.workflows.studies import inputs
-from agent.workflows.studies.sweep import plots, results
+from agent.workflows.studies.sweep import plots
 from agent.workflows.studies.sweep.grid import Point
-from agent.workflows.studies.sweep.results import Done, Record, Scaling, Sweep, already_running
+from agent.workflows.studies.sweep.ranking import Done, finding_of, findings
+from agent.workflows.studies.sweep.results import Record, Sweep, already_running
+from agent.workflows.studies.sweep.scaling import Scaling
 from gpuexp.signature import as_typed
 
 _SCALING, _CURVES, _SEARCH = "scaling.png", "curves.png", "search.png"
@@ -124,7 +126,7 @@ def _variables(workspace: Workspace, sweep: Sweep) -> dict[str, Any]:
         "host_bound": any(f.host_bound and f.key in shown for _, run in sweep.done for f in run.findings),
         "mixed_sources": len(versions) > 1,
         "stale": sorted({name for _, run in sweep.done for name in run.stale}),
-        "finding_of": results.finding_of,
+        "finding_of": finding_of,
         "money": money,
     }
 
@@ -135,7 +137,7 @@ def columns(sweep: Sweep) -> list[Finding]:
     values: dict[str, set[float]] = {}
     for finding in (finding for _, run in done for finding in run.findings):
         values.setdefault(finding.key, set()).add(finding.value)
-    shown = [one for one in results.findings(done) if not one.is_best or one.key == key]
+    shown = [one for one in findings(done) if not one.is_best or one.key == key]
     return sorted(shown, key=lambda one: (one.key != key, len(values[one.key]) < 2))[:MAX_COLUMNS]
 
 
@@ -188,7 +190,7 @@ def _lines(done: Done, x: str, key: str) -> dict[str, Points]:
     lines: dict[str, Points] = {}
     mixed = x != "host" and len({run.device.name for _, run in done}) > 1
     for point, run in done:
-        if (finding := results.finding_of(run, key)) and is_number(finding.value):
+        if (finding := finding_of(run, key)) and is_number(finding.value):
             others = Point(settings={name: value for name, value in point.axes.items() if name != x}).label
             cell = Cell(**finding.model_dump(include={"value", "unit", "low", "high"}))
             label = f"{others} {run.device.name}".strip() if mixed else others

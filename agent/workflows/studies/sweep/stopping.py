@@ -14,7 +14,7 @@ from agent.runs.context import Context
 from agent.runs.handle import RunHandle
 from agent.runs.live import Followed
 from agent.workflows.results import series
-from agent.workflows.studies.sweep.results import Objective
+from agent.workflows.studies.sweep.ranking import Objective
 
 MIN_EARLIER, MIN_SHARE = 4, 0.25
 LOOKS_IN_A_RUN, SHORTEST_PAUSE_S, LONGEST_PAUSE_S = 20, 0.2, 30

@@ -28,10 +28,10 @@ from agent.runs.prepare import Prepared, Program, find_script, slurm_request
 from agent.workflows.studies.inputs import Edits, superseded
 from agent.workflows.studies.runner import cancel_study, run_study
 from agent.workflows.studies.study import FOLDER_OPTIONS, Checklist, StudyStopped, Trial, folder_key
-from agent.workflows.studies.sweep import results
 from agent.workflows.studies.sweep.grid import MAX_POINTS, Grid, Point, values_of
 from agent.workflows.studies.sweep.note import write_note
 from agent.workflows.studies.sweep.ranges import Range
+from agent.workflows.studies.sweep.ranking import key_and_direction, objective
 from agent.workflows.studies.sweep.results import Record, Sweep, already_running
 from agent.workflows.studies.sweep.sampler import Sampler, Tried, next_point
 from agent.workflows.studies.sweep.stopping import Watcher
@@ -89,7 +89,7 @@ async def sweep(
     if study.stopped:
         raise StudyStopped(study.stopped, found) if found.runs else study.stopped
     try:
-        results.objective(found.done, request.best)
+        objective(found.done, request.best)
     except UsageError as error:
         error.context = found.as_json()
         raise
@@ -148,13 +148,13 @@ class _SweepStudy(Checklist):
         runs = [] if self._knows_best else [run for run in self.runs.values() if run.has_results]
         if not runs or not self._request.best:
             return
-        key = results.key_and_direction(self._request.best, "--best")[0]
+        key = key_and_direction(self._request.best, "--best")[0]
         names = [finding.key for run in runs for finding in run.findings]
         could_come = any(skip.name == key.removesuffix(BEST) for run in runs for skip in run.skipped)
         if key not in names and (could_come or not (runs[1:] or suggest(key, names))):
             return
         try:
-            self._knows_best = bool(results.objective([(Point(), run) for run in runs], self._request.best))
+            self._knows_best = bool(objective([(Point(), run) for run in runs], self._request.best))
         except UsageError as error:
             await asyncio.to_thread(self.conclude)
             error.context = self.result.as_json()
@@ -277,7 +277,7 @@ def _checked_grid(
     if request.sampler and not request.trials:
         raise UsageError("usage", "--sampler is for a search.", "Say how many points to try, as in --trials 40.")
     if request.best:
-        results.key_and_direction(request.best, "--best")
+        key_and_direction(request.best, "--best")
     hosts = [profile.name for profile in profiles if request.each_host]
     grid = Grid(
         find_script(context, program, base), base, parameters, request.gpus, hosts, bool(request.trials), request.seeds
