@@ -34,6 +34,8 @@ ErrorKind = Literal[
     "not_allowed", "not_asked", "over_cap", "ungrounded", "api_key", "forbidden", "billing", "base_url", "model",
     "rate_limit", "too_long", "max_tokens", "max_turns", "no_reply", "refusal",
 ]  # fmt: skip
+# Any other failure, above all a refused login, is not tried again until someone asks.
+TRANSIENT_KINDS = frozenset({"offline", "no_ssh", "link_lost", "session", "stuck", "locked"})
 
 
 class LabError(Exception):

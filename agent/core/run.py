@@ -18,6 +18,7 @@ from agent.worker.folder import EXCLUDED, NOT_A_FILE
 FORMAT = 1
 VERIFY_PREFIX = "verify:"  # In a rerun's `part_of`, before the id of the run that it repeats.
 PATCH_PREFIX = "patch:"  # In `part_of`, which keeps such a run out of the script's note and MEMORY.md.
+ProfileMode = Literal["torch", "values", "nsys", "ncu", "stalls", "accesses"]
 
 
 class State(StrEnum):
@@ -280,7 +281,7 @@ class Run(Stored):
     resumed_from: str | None = None
     metrics: dict[str, str] = {}
     keep: list[str] = []
-    profile: Literal["torch", "values", "nsys", "ncu", "stalls", "accesses"] | None = None
+    profile: ProfileMode | None = None
     part_of: str | None = Field(default=None, description="Its study, `verify:ID` or `patch:DIGEST`.")
     point: dict[str, Any] = Field(default={}, description="In a sweep, its values of `--set`.")
     price_per_hour: float | None = None

@@ -9,7 +9,7 @@ from pydantic import Field, field_validator, model_validator
 from agent.core import placeholders, sbatch
 from agent.core.placeholders import line_without_secrets, without_secrets
 from agent.core.profile import Install, Variable
-from agent.core.run import Run
+from agent.core.run import ProfileMode, Run
 from agent.core.settings import Lang, Strict
 from gpuexp.signature import as_typed
 
@@ -71,7 +71,7 @@ class RunSpec(Strict):
         "--metric NAME=REGEX", "Read a number that is not recognised, with a regex.", {}, result=True, max_length=20
     )
     keep: list[Text] = _option("--keep KEY", "Which findings go in MEMORY.md; globs work.", [], max_length=MAX_KEPT)
-    profile: Literal["torch", "values", "nsys", "ncu", "stalls", "accesses"] | None = _option(
+    profile: ProfileMode | None = _option(
         "--profile", "Find out why it is slow. Its timings stay out of MEMORY.md.", result=True
     )
     stall_minutes: float | None = _option("--stall MINUTES", "Stop it after this long with no output or GPU use.", gt=0)

@@ -23,14 +23,12 @@ from starlette.datastructures import Headers
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from agent.core.errors import LabError
+from agent.core.errors import TRANSIENT_KINDS, LabError
 from agent.core.events import Progress, Step
 from agent.core.run import Run
-from agent.interfaces.listening import listen as listen
 from agent.interfaces.tools import TOOLS, Caller, Effect, briefing
 from agent.interfaces.tools.files import read_lines
 from agent.service import Service
-from agent.workflows.views.following import TRANSIENT_KINDS
 
 # Clients commonly give up on a call after 60 s.
 DEADLINE_S = 40

@@ -36,21 +36,15 @@ def as_text(text: str) -> str:
 
 
 def findings_csv(runs: Sequence[Run], workspace: Workspace) -> bytes:
-    """Return UTF-8 with a byte-order mark, without which Excel garbles Chinese."""
-    secrets, text = known_secrets(workspace), io.StringIO()
     settings = sorted({f"set.{name}" for run in runs for name in (*run.overrides, *run.point)})
-    writer = csv.DictWriter(text, [*_COLUMNS, *_MORE, *settings])
-    writer.writeheader()
-    for run in runs:
-        started = run.started_at and f"{run.started_at.astimezone(UTC):%Y-%m-%d %H:%M:%S}"  # Meant to become a date.
-        for row in _rows(run):
-            texts = {key: as_text(masked(value, secrets)) for key, value in row.items() if isinstance(value, str)}
-            writer.writerow(row | texts | {"started_utc": started})
-    return text.getvalue().encode("utf-8-sig", errors="replace")
+    return records_csv([*_COLUMNS, *_MORE, *settings], chain.from_iterable(map(_rows, runs)), workspace)
 
 
 def records_csv(columns: Sequence[str], records: Iterable[Mapping[str, object]], workspace: Workspace) -> bytes:
-    """Return any records in the same form. The columns' names come from scripts, so they too stay text."""
+    """Return UTF-8 with a byte-order mark, without which Excel garbles Chinese.
+
+    The columns' names come from scripts, so they too stay text. Only a `datetime` is meant to become a date.
+    """
     secrets, text = known_secrets(workspace), io.StringIO()
 
     @cache
@@ -80,6 +74,7 @@ def _rows(run: Run) -> Iterator[dict[str, object]]:
         include={"id", "experiment", "host", "state", "size", "seed", "disturbed", "retracted", "profile", "part_of"}
     )
     about |= {"device": run.device.name, "gpus": run.total_gpus, "run_wall_s": run.wall_s, "run_cost": run.cost}
+    about["started_utc"] = run.started_at
     about["arguments"] = line_without_secrets(run.source.command or "") or shlex.join(without_secrets(run.arguments))
     typed = {name: _as_number(value) if isinstance(value, str) else value for name, value in run.point.items()}
     for name, value in (typed | {name: run.parameters[name] for name in run.overrides}).items():

@@ -78,7 +78,8 @@ def _enter_workspace(session: Session) -> None:
 @click.option("--allow-host", "hosts", metavar="NAME", multiple=True, help="A host name that clients may use for it.")
 def serve_command(session: Session, port: int | None, bind: str, hosts: tuple[str, ...]) -> None:
     """Start the MCP server. Over HTTP, clients send the bearer token in GPU_EXPERIMENT_TOKEN, or the one printed."""
-    from agent.interfaces.mcp import listen, serve_http, serve_stdio  # The MCP library is slow to load.
+    from agent.interfaces.listening import listen
+    from agent.interfaces.mcp import serve_http, serve_stdio  # The MCP library is slow to load.
 
     _enter_workspace(session)
     if port is None:

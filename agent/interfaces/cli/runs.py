@@ -3,13 +3,13 @@
 import sys
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, get_args
 
 import click
 
 from agent.core.messages import in_lang, legend
 from agent.core.replies import NOT_A_FILE
-from agent.core.run import Latest, Run, State, money, total_cost
+from agent.core.run import Latest, ProfileMode, Run, State, money, total_cost
 from agent.core.text import counted, decode, duration
 from agent.interfaces.cli.options import detach_option, given, host_option, run_id_argument, spec_options
 from agent.interfaces.cli.output import MAX_SHOWN, caution, labelled, next_step, say, say_omitted, table
@@ -84,7 +84,7 @@ def _untangled(typed: dict[str, Any], after_dashes: list[str]) -> dict[str, Any]
     positional = [word for word in (typed["experiment"], *typed["arguments"]) if word is not None]
     if positional != after_dashes:  # An experiment was named.
         return typed
-    if typed["profile"] not in (None, "torch", "values", "nsys", "ncu", "stalls", "accesses") and not typed["command"]:
+    if typed["profile"] not in (None, *get_args(ProfileMode)) and not typed["command"]:
         return typed | {"profile": "torch", "experiment": typed["profile"], "arguments": after_dashes}
     return typed | {"experiment": None, "arguments": after_dashes} if typed["resume"] else typed
 

@@ -91,12 +91,6 @@ class ListArguments(Page):
     name: str | None = Field(default=None, description="Show this experiment with its parameters.")
 
 
-class RunsArguments(Page):
-    limit: int = Field(default=10, ge=1, le=50)
-    where: str = Field(default="", description='Such as "val_loss<0.5 and lr=3e-4".')
-    sort: str | None = Field(default=None, description="KEY (best first), KEY:min or KEY:max.")
-
-
 class ReadArguments(Strict):
     run_id: str | None = Field(default=None, description="Leave out to read from the workspace.")
     what: Literal["log", "note", "file", "source"] | None = Field(default=None, description="Default: log, or file.")
@@ -211,14 +205,6 @@ async def list_experiments(caller: Caller, args: ListArguments) -> ToolReply:
 async def list_hosts(caller: Caller, args: Page) -> ToolReply:
     """The hosts, their constraints, and what a model may do on each. Connects to none."""
     return replies.page("hosts", await caller.service.hosts(), args.offset, next="Call check_gpu for a host's state.")
-
-
-@TOOLS.add(Effect.READS)
-async def list_runs(caller: Caller, args: RunsArguments) -> ToolReply:
-    """Stored runs as last seen, newest first, with the settings that differ and headline figures. Free."""
-    from agent.interfaces.tools.views import listed_runs
-
-    return await listed_runs(caller, args.offset, args.limit, args.where, args.sort)
 
 
 @TOOLS.add(Effect.SYNCS)

@@ -7,7 +7,8 @@ from typing import Annotated, Literal, NamedTuple
 import msgspec
 
 from agent.core.messages import Message, message
-from agent.results.analysis.report import MAX_TIPS, Analysis, AnalysisTable, Tip, cut_off, labels, other_release, size
+from agent.results.analysis.report import MAX_TIPS, Analysis, AnalysisTable, Tip, labels, size
+from agent.results.analysis.saved import Count, decoded, other_release
 from agent.results.analysis.source import Place, SavedLine, Sources
 from agent.results.analysis.trace.values import MAX_LISTED, Pattern
 from gpuexp.capture_source import is_library
@@ -16,23 +17,22 @@ FORMAT, SECTOR_BYTES = 1, 32
 MIN_BYTES = 1024
 UNCHANGED_SHARE = 0.9  # Half of a ReLU's results equal the zeros that they replace.
 _BYTES = {"uint8": 1, "int16": 2, "float16": 2, "bfloat16": 2, "int32": 4, "float32": 4}
-_Count = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
 
 
 class _Counts(msgspec.Struct):
-    accesses: _Count
-    lanes: _Count
-    masked: _Count
-    elements: _Count
-    sectors: _Count
-    needed_sectors: _Count
-    repeated: _Count
-    overwritten: _Count
-    compared: _Count
-    unchanged: _Count
-    outside: _Count
+    accesses: Count
+    lanes: Count
+    masked: Count
+    elements: Count
+    sectors: Count
+    needed_sectors: Count
+    repeated: Count
+    overwritten: Count
+    compared: Count
+    unchanged: Count
+    outside: Count
     first_outside: str
-    examined: _Count
+    examined: Count
     value: str | None
     fits: list[Literal["uint8", "int16", "float16", "bfloat16", "int32", "float32"]]
 
@@ -42,7 +42,7 @@ class _Site(msgspec.Struct):
     access: Literal["load", "store", "atomic"]
     tensor: str
     dtype: str
-    element_bytes: _Count
+    element_bytes: Count
     counts: _Counts
 
     @property
@@ -53,10 +53,10 @@ class _Site(msgspec.Struct):
 class _Kernel(msgspec.Struct):
     name: str
     caller: str
-    launches: _Count
-    programs: _Count
-    recorded: _Count
-    skipped: _Count
+    launches: Count
+    programs: Count
+    recorded: Count
+    skipped: Count
     error: tuple[str, str] | None
     sites: list[_Site]
 
@@ -107,10 +107,7 @@ def _wastes(site: _Site) -> list[_Waste]:
 
 
 def read(text: str) -> Analysis:
-    try:
-        report = msgspec.json.decode(text, type=_Report)
-    except (msgspec.DecodeError, RecursionError) as error:
-        raise cut_off(f"its JSON is not valid ({error})") from error
+    report = decoded(text, _Report)
     if report.kernel_accesses != FORMAT:
         raise other_release()
     sources, kernels = Sources(report.files, report.root), report.kernels

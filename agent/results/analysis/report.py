@@ -30,10 +30,6 @@ def cut_off(what: str) -> Unreadable:
     return Unreadable("cut_off", f"is cut off or damaged: {what}", hint)
 
 
-def other_release() -> Unreadable:
-    return Unreadable("wrong_form", "was written by another release", "Upgrade gpu-experiment, or profile again.")
-
-
 def too_large(what: str, setting: str | None = None) -> Unreadable:
     hint = "Record a shorter window; a few steps are enough."
     return Unreadable(

@@ -34,7 +34,6 @@ def details(store: RunStore, rows: Rows, run_id: str, lang: str) -> dict[str, An
     run = store.find(run_id)
     folder, source, bests = store.folder(run.id), run.source, better_bests(run.findings)
     (row,) = rows.each([run.id])
-    values = zip(row.shape.columns, row.values, strict=True)
     kernels = [asdict(file) | {"title": file.title.in_lang(lang)} for file in annotated_source(run, folder)]
     return run.model_dump(mode="json", include=_AS_STORED) | {
         "study": row.study,
@@ -50,7 +49,7 @@ def details(store: RunStore, rows: Rows, run_id: str, lang: str) -> dict[str, An
             | {"findings": [it.model_dump() | {"shown": both_figures(it, lang)} for it in one.findings]}
             for one in run.verifications
         ],
-        "settings": {column.label: value for column, value in values if column.kind == "setting"},
+        "settings": row.settings,
         "packages": read_packages(folder),
         "repeat": repeat_command(run),
         "script": source.script,

@@ -89,16 +89,12 @@ def diff(store: RunStore, rows: Rows, first: str, second: str) -> Diff:
         pairs = {what: [ours.get(what), theirs.get(what)] for what in {**ours, **theirs}}
         return [Change(*masked([what, x, y], secrets)) for what, (x, y) in pairs.items() if x != y]
 
-    settings = [
-        {one.label: value for one, value in zip(row.shape.columns, row.values, strict=True) if one.kind == "setting"}
-        for row in rows.each([a.id, b.id])
-    ]
     return Diff(
         a=_side(a),
         b=_side(b),
         files=list(_files(store, a, b, secrets)) if all(has_source) else [],
         arguments=changes(_arguments(a), _arguments(b)),
-        settings=changes(*settings),
+        settings=changes(*(row.settings for row in rows.each([a.id, b.id]))),
         packages=[Change(name, *versions) for name, versions in changed_packages(*packages).items()],
         machine=changes(_machine(a), _machine(b)),
         findings=list(_findings(a, b)),

@@ -11,7 +11,7 @@ from typing import Any, cast
 
 import msgspec
 
-from agent.core.errors import HostError, LabError, storage_errors
+from agent.core.errors import TRANSIENT_KINDS, HostError, LabError, storage_errors
 from agent.core.profile import describe_hosts
 from agent.core.run import Latest, Run, money, total_cost
 from agent.hosts.client import HostClient
@@ -21,8 +21,6 @@ from agent.runs.live import Followed
 from agent.workflows import run as runs
 from agent.workflows.views.rows import Row, Rows
 
-# Any other failure, above all a refused login, is not tried again until someone asks.
-TRANSIENT_KINDS = frozenset({"offline", "no_ssh", "link_lost", "session", "stuck", "locked"})
 ROUND_S, IDLE_ROUND_S, LONGEST_RETRY_S, RUN_RETRY_S = 0.5, 2, 60, 30
 WATCHED_S = 10  # Result files are copied only for so long after someone looked.
 SILENT_S = 8  # A host that takes longer over a round is shown as not answering.

@@ -134,6 +134,10 @@ class Row(msgspec.Struct, frozen=True, gc=False):
             return max((datetime.now(UTC) - self.started_at).total_seconds(), 0)
         return self.wall_s
 
+    @property
+    def settings(self) -> dict[str, Value]:
+        return {one.label: it for one, it in zip(self.shape.columns, self.values, strict=True) if one.kind == "setting"}
+
     def with_latest(self, values: Mapping[str, float | None]) -> "Row":
         """Return a running run with its latest values as its figures."""
         shape = _shape((*self.shape.columns, *map(_figure, values)))

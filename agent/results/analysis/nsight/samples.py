@@ -15,17 +15,8 @@ from agent.results.analysis.nsight.blame import NOT_STALLS
 from agent.results.analysis.nsight.causes import MIN_SAMPLES, Causes, advise, find_causes
 from agent.results.analysis.nsight.sass import Control, Instruction, Unit, parse
 from agent.results.analysis.nsight.stalls import Launch, analyze_launches
-from agent.results.analysis.report import (
-    MAX_ROWS,
-    Analysis,
-    AnalysisTable,
-    Unreadable,
-    cut_off,
-    labels,
-    other_release,
-    percent,
-    short,
-)
+from agent.results.analysis.report import MAX_ROWS, Analysis, AnalysisTable, Unreadable, cut_off, labels, percent, short
+from agent.results.analysis.saved import Count, decoded, other_release
 from agent.results.analysis.source import Place, SavedLine, Sources
 from gpuexp import capture_stalls
 from gpuexp.capture_source import is_library
@@ -33,17 +24,16 @@ from gpuexp.capture_source import is_library
 PAGE_HEADER = r'^"?(Address|#|Line No)"?,.{0,20}Source"?,'
 MAX_LISTINGS = capture_stalls.MAX_KERNELS
 _TRANSFERS = ("L2 Theoretical Sectors Global", "L1 Wavefronts Shared")
-_Count = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
 _Time = Annotated[float, msgspec.Meta(ge=0, le=1e30)]
 
 
 class _Kernel(msgspec.Struct):
     total_ns: _Time
-    launches: _Count
+    launches: Count
     metrics_page: str
     source_page: str
     lines_page: str
-    controls: list[_Count]
+    controls: list[Count]
     inlined: dict[int, tuple[Place, ...]]
     stack: list[Place]
 
@@ -51,8 +41,8 @@ class _Kernel(msgspec.Struct):
 class _Export(msgspec.Struct):
     stall_samples: int
     root: str
-    launches: _Count
-    kernel_count: _Count
+    launches: Count
+    kernel_count: Count
     total_ns: _Time
     thinned: bool
     kernels: Annotated[list[_Kernel], msgspec.Meta(min_length=1)]
@@ -152,10 +142,7 @@ def read_report(path: Path) -> Analysis:
 
 
 def read_export(text: str | bytes) -> Analysis:
-    try:
-        export = msgspec.json.decode(text, type=_Export)
-    except (msgspec.DecodeError, RecursionError) as error:
-        raise cut_off(f"its JSON is not valid ({error})") from error
+    export = decoded(text, _Export)
     if export.stall_samples != capture_stalls.FORMAT:
         raise other_release()
     sources = Sources(export.files, export.root)

@@ -1,11 +1,10 @@
 """Advice from the value patterns that gpuexp/values.py recorded."""
 
-from typing import Annotated
-
 import msgspec
 
 from agent.core.messages import message
-from agent.results.analysis.report import MAX_TIPS, Analysis, AnalysisTable, Tip, cut_off, labels, other_release, size
+from agent.results.analysis.report import MAX_TIPS, Analysis, AnalysisTable, Tip, labels, size
+from agent.results.analysis.saved import Count, decoded, other_release
 
 FORMAT, MAX_LISTED = 1, 30
 _PATTERNS = {
@@ -17,7 +16,6 @@ _PATTERNS = {
     "single_value",
     "wide_type",
 }
-_Count = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
 
 
 class Pattern(msgspec.Struct):
@@ -26,24 +24,21 @@ class Pattern(msgspec.Struct):
     operator: str
     tensor: str
     detail: str
-    hits: _Count
-    calls: _Count
-    bytes: _Count
+    hits: Count
+    calls: Count
+    bytes: Count
 
 
 class _Report(msgspec.Struct):
     value_patterns: int
-    operators: _Count
-    bytes_written: _Count
-    unchecked: _Count
+    operators: Count
+    bytes_written: Count
+    unchecked: Count
     patterns: list[Pattern]
 
 
 def read(text: str) -> Analysis:
-    try:
-        report = msgspec.json.decode(text, type=_Report)
-    except (msgspec.DecodeError, RecursionError) as error:
-        raise cut_off(f"its JSON is not valid ({error})") from error
+    report = decoded(text, _Report)
     if report.value_patterns != FORMAT or any(found.pattern not in _PATTERNS for found in report.patterns):
         raise other_release()
     patterns = sorted(report.patterns, key=lambda found: -found.bytes)
