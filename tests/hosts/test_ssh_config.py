@@ -104,6 +104,7 @@ CASES = {
     "a key that others can read": by_key("IdentityFile {keys}/open", "login", said="permissions", needs_ssh=True),
     "a locked key": by_key("IdentityFile {keys}/locked", "login", said="needs its passphrase"),
     "Match exec": by_key(f'Match exec "test %n = far"|{KEY}', needs_ssh=True),
+    "Match final": Case(f"Match final host 127.0.0.1|{STRICT}", UNKNOWN, said="StrictHostKeyChecking"),
     "Match localnetwork": by_key(
         f"Match localnetwork 127.0.0.0/8|{KEY}", "ok" if ssh_version() >= (9, 4) else "profile", needs_ssh=True
     ),

@@ -46,10 +46,11 @@ def read_config(profile: Profile) -> Hop:
     """Read ~/.ssh/config with asyncssh's own reader, on a machine that has no ssh."""
     try:
         local_user = "" if profile.user and not _config_files() else getpass.getuser()
-        given = local_user, profile.user or (), profile.address, profile.port or ()
+        alias, jump = (), profile.jump or ()
+        given = local_user, profile.user or (), profile.address, profile.port or (), alias, jump
         config = _Config.load(None, _config_files(), False, False, False, *given)
         if config.has_match_final():
-            config = _Config.load(None, _config_files(), False, False, True, *given)
+            config = _Config.load(config, _config_files(), True, False, True, *given)
     except (OSError, ValueError, KeyError) as error:
         raise unusable_settings(profile, f"{error}. This machine has no ssh, which may read them") from error
     found = {}
