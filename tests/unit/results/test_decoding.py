@@ -10,6 +10,10 @@ from agent.core.text import decode
     [
         ("température 5 µs", "cp1252"),
         ("72 °C", "cp1252"),
+        ("Größe 5", "cp1252"),
+        ("validação: 0.9", "cp1252"),
+        ("CPU和GPU", "gbk"),
+        ("瑕疵 3", "gbk"),
         ("loss 好", "gbk"),
         ("準確率：93.5%", "gbk"),
         *(("显存 5 µs", encoding) for encoding in ("utf-8", "utf-8-sig", "utf-16")),
