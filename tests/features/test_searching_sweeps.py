@@ -6,6 +6,7 @@ import shlex
 import pytest
 
 from agent import LabError
+from agent.workflows.studies.sweep.note import _drawings
 
 slow = pytest.mark.slow
 # Its loss is lowest at lr 0.01, and NaN above 1.
@@ -103,6 +104,15 @@ async def test_a_loss_that_runs_away_at_any_seed_never_wins_by_its_best(user, se
     assert found.best.finding.value == 0.5
     assert [point["state"] for point in (await service.study(found.record.id))["view"]["unranked"]] == ["diverged"]
     assert [gap.point.settings["x"] for gap in found.gaps if gap.ran_away] == [losses]
+
+
+async def test_a_point_that_ran_away_does_not_flatten_the_plot_of_the_others(user, service):
+    user.write("train.py", "import sys\nprint(f'step 0 val_loss 0.9\\nstep 1 val_loss {sys.argv[2]}')")
+
+    found = await service.sweep("train.py", parameters={"x": [0.2, 0.5, 1e9]})
+
+    lines, _ = _drawings(found)["1.png"]
+    assert [cell.value for line in lines.values() for _, cell in line] == [0.2, 0.5]
 
 
 @pytest.mark.parametrize(("best", "paid"), [("val_los", 1), ("val_loss:mni", 0)])
