@@ -67,6 +67,11 @@ def visit(user):
     assert faults == []
 
 
+def card(page, title):
+    """By its heading, since the note's card may have the same words once it has loaded."""
+    return page.locator(".card", has=page.locator("> h2", has_text=title))
+
+
 def press(page, name):
     page.get_by_role("button", name=name, exact=True).click()
 
@@ -175,8 +180,8 @@ def test_a_sweep_is_filtered_sorted_overlaid_and_read_and_each_view_survives_a_r
 
     go(page, "Studies")
     page.get_by_role("link", name="train").click()
-    expect(page.locator(".card", has_text="Ranking").get_by_role("link")).to_have_text(["lr=0.1", "lr=0.2", "lr=0.3"])
-    expect(page.locator(".card", has_text="Each setting's effect")).to_contain_text("medians differ by 0.2")
+    expect(card(page, "Ranking").get_by_role("link")).to_have_text(["lr=0.1", "lr=0.2", "lr=0.3"])
+    expect(card(page, "Each setting's effect")).to_contain_text("medians differ by 0.2")
     expect(page.locator(".prose img").first).to_have_attribute("src", re.compile("^data:image/png"))
 
     page.evaluate(f"location.hash = '#/run/{alone['id']}/files'")
@@ -241,7 +246,7 @@ def test_a_sweeps_seeds_share_a_colour_and_a_diverged_curve_is_shown_on_request(
     sweep = user.json("sweep", "train.py", "--set", "rate=1000,1,0.5", "--seeds", 2, "--", "{seed}")
     page = visit(f"#/study/{sweep['id']}")
 
-    ranking = page.locator(".card", has_text="Ranking").locator("tbody tr")
+    ranking = card(page, "Ranking").locator("tbody tr")
     expect(ranking).to_have_text([re.compile(it) for it in ("rate=0.5.*0.625 ± 0.7071", "rate=1 *.*1.5 ±", "diverged")])
     eventually(lambda: [line[-1] for line in drawn(page)] == [0.125, 1.125, 1, 2])
     first, again, second, _ = page.evaluate(f"{PLOT}.renderers[0].data_source.data.color")
