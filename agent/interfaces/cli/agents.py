@@ -15,6 +15,7 @@ from agent.interfaces.chat.conversation import Chat
 from agent.interfaces.cli.output import say
 from agent.interfaces.cli.session import Session, asker, command, print_json
 from agent.interfaces.cli.terminal import read_stdin
+from agent.interfaces.listening import listen
 from agent.interfaces.tools import TOOLS, Caller
 from agent.notes.blocks import write_block
 
@@ -78,7 +79,6 @@ def _enter_workspace(session: Session) -> None:
 @click.option("--allow-host", "hosts", metavar="NAME", multiple=True, help="A host name that clients may use for it.")
 def serve_command(session: Session, port: int | None, bind: str, hosts: tuple[str, ...]) -> None:
     """Start the MCP server. Over HTTP, clients send the bearer token in GPU_EXPERIMENT_TOKEN, or the one printed."""
-    from agent.interfaces.listening import listen
     from agent.interfaces.mcp import serve_http, serve_stdio  # The MCP library is slow to load.
 
     _enter_workspace(session)

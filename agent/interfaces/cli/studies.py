@@ -243,18 +243,23 @@ async def compare_command(session: Session, words: tuple[str, ...], margin: tupl
     margin_pct = margins.pop("").removesuffix("%") if "" in margins else None
     options = given(typed | {"arguments": session.after_dashes, "margin_pct": margin_pct, "margins": margins})
     study = session.service.compare(*sides, **options, progress=session.progress)
-    found = await follow(session, "comparison", study, show_comparison, typed["fresh"])
+    return await follow_comparison(session, study, typed["fresh"])
+
+
+async def follow_comparison(session: Session, study: Awaitable[Comparison], fresh: bool = False) -> int:
+    """Return the exit status, which is 1 if the comparison failed or B is worse."""
+    found = await follow(session, "comparison", study, _show_comparison, fresh)
     return int(found.state is not State.SUCCEEDED or any(entry.regressed for entry in found.findings))
 
 
 async def run_repeatedly(session: Session, options: dict[str, Any]) -> int:
     """Run `run --repeat`, for which a slower variant is an answer and not a failure."""
     study = session.service.repeat(**options, progress=session.progress)
-    found = await follow(session, "comparison", study, show_comparison, "fresh" in options)
+    found = await follow(session, "comparison", study, _show_comparison, "fresh" in options)
     return int(found.state is not State.SUCCEEDED)
 
 
-def show_comparison(session: Session, found: Comparison) -> None:
+def _show_comparison(session: Session, found: Comparison) -> None:
     paired = found.kind != "repeat"
     say()
     for prefix, side in zip(("A: ", "B: ") if paired else ("",), found.sides, strict=False):

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from agent.core.errors import UsageError
-from agent.core.run import Run, State
+from agent.core.run import Run
 from agent.core.secrets import known_secrets, masked
 from agent.core.text import duration, excerpt
 from agent.interfaces.cli.options import run_id_argument
@@ -145,11 +145,9 @@ async def diff_command(session: Session, a: str, b: str, confirm: bool) -> int:
     A and B are runs' ids, their starts or ends, or `last`.
     """
     if confirm:
-        from agent.interfaces.cli.studies import follow, show_comparison
+        from agent.interfaces.cli.studies import follow_comparison
 
-        study = session.service.confirm(a, b, progress=session.progress)
-        judged = await follow(session, "comparison", study, show_comparison, False)
-        return int(judged.state is not State.SUCCEEDED or any(entry.regressed for entry in judged.findings))
+        return await follow_comparison(session, session.service.confirm(a, b, progress=session.progress))
     found = await session.service.diff(a, b)
     session.show(found, lambda: _show_diff(found))
     return 0
