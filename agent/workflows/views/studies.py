@@ -24,7 +24,7 @@ from agent.workflows.studies.compare.record import RECORD, Comparison, Judged
 from agent.workflows.studies.optimize.note import apply_command
 from agent.workflows.studies.optimize.record import Idea, Optimization
 from agent.workflows.studies.sweep.grid import Point
-from agent.workflows.studies.sweep.ranking import Objective, blown_up
+from agent.workflows.studies.sweep.ranking import Objective
 from agent.workflows.studies.sweep.results import Record, Sweep
 from agent.workflows.studies.sweep.seeds import values_of
 from agent.workflows.views.conditions import is_number
@@ -101,7 +101,7 @@ def _sweep(store: RunStore, folder: Path, lang: str) -> dict[str, Any]:
         own, finding = sweep.runs_of(point), findings.get(point.label)
         found = {"label": point.label, "runs": [one.id for one in own], "device": run and run.device.name}
         if finding is None:
-            return found | {"value": None, "state": _why_unranked(sweep, objective, own, run)}
+            return found | {"value": None, "state": _why_unranked(sweep, objective, point, run)}
         spread = sweep.spread(point, finding)
         return found | {
             "value": converted(finding.value, finding.unit, unit),
@@ -129,15 +129,15 @@ def _sweep(store: RunStore, folder: Path, lang: str) -> dict[str, Any]:
     }
 
 
-def _why_unranked(sweep: Sweep, objective: Objective | None, own: list[Run], run: Run | None) -> str:
-    """`run` stands for all of a point's `own` runs, and is None until every seed has one."""
+def _why_unranked(sweep: Sweep, objective: Objective | None, point: Point, run: Run | None) -> str:
+    """`run` stands for all of the point's runs, and is None until every seed has one."""
     if run is None:
-        return "unfinished" if own else "not_run"
+        return "unfinished" if sweep.runs_of(point) else "not_run"
     if run.retracted:
         return "retracted"
     state, lost = sweep.state_of(run), [skip.name for skip in run.skipped if skip.not_finite]
     is_lost = objective is not None and objective.key.removesuffix(BEST) in lost
-    if state in ("succeeded", "invalid", "stopped") and (is_lost or divergence(run, []) or any(map(blown_up, own))):
+    if state in ("succeeded", "invalid", "stopped") and (is_lost or divergence(run, []) or sweep.blown_up_at(point)):
         return "diverged"
     return "no_value" if run.has_results and objective else state
 

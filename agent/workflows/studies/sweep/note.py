@@ -154,9 +154,9 @@ def _path(workspace: Workspace, record: Record) -> Path:
 
 def _drawings(sweep: Sweep) -> dict[str, tuple[dict[str, Points], Plot]]:
     """By file name."""
-    drawn, ran_away = {}, {gap.point.label for gap in sweep.gaps if gap.ran_away}  # They would flatten the rest.
-    # A search's points lie on no lines.
-    done = [] if sweep.record.trials else [(point, run) for point, run in sweep.done if point.label not in ran_away]
+    # A search's points lie on no lines, and a point whose loss ran away would flatten the rest.
+    done = [] if sweep.record.trials else [(point, run) for point, run in sweep.done if not sweep.blown_up_at(point)]
+    drawn = {}
     spans = {name: [_position(point.axes[name]) for point, _ in done] for name in sweep.record.points[0].axes}
     x = max(spans, key=lambda name: _as_an_axis(spans[name]), default=None)
     for number, finding in enumerate(columns(sweep)[:MAX_PLOTS], 1):

@@ -158,14 +158,14 @@ class Sweep:
         if not (by := self.objective):
             return []
         ranked = [Ranked(point, run, finding) for point, run in self.done if (finding := by.of(run))]
-        ranked = [one for one in ranked if not (ended_badly(one) or self._blown_up(one.point))]
+        ranked = [one for one in ranked if not (ended_badly(one) or self.blown_up_at(one.point))]
         unit = ranked[0].finding.unit if ranked else ""
         return sorted(
             ranked, key=lambda one: converted(one.finding.value, one.finding.unit, unit), reverse=by.better == "higher"
         )
 
-    def _blown_up(self, point: Point) -> str | None:
-        """At any of its seeds, since their mean could hide it."""
+    def blown_up_at(self, point: Point) -> str | None:
+        """Return a loss that ran away at any of the point's seeds, since their mean could hide it."""
         return next(filter(None, map(blown_up, self.runs_of(point))), None)
 
     @property
@@ -175,7 +175,7 @@ class Sweep:
         for point, run in self.done:
             if keys := [skip.name for skip in run.skipped if skip.not_finite]:
                 found.append(Gap(point, keys[0] if by is None or by.key not in keys else by.key, not_finite=True))
-            elif key := self._blown_up(point):
+            elif key := self.blown_up_at(point):
                 found.append(Gap(point, key, not_finite=False, ran_away=True))
             elif by and not by.of(run):
                 found.append(Gap(point, by.key, not_finite=False))
