@@ -34,7 +34,7 @@ ErrorKind = Literal[
     "not_allowed", "not_asked", "over_cap", "ungrounded", "api_key", "forbidden", "billing", "base_url", "model",
     "rate_limit", "too_long", "max_tokens", "max_turns", "no_reply", "refusal",
 ]  # fmt: skip
-# Any other failure, above all a refused login, is not tried again until someone asks.
+# Following a run in the background retries after these. Any other, above all a refused login, waits for the user.
 TRANSIENT_KINDS = frozenset({"offline", "no_ssh", "link_lost", "session", "stuck", "locked"})
 
 

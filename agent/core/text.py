@@ -12,7 +12,7 @@ LINE_CHARS = 400
 END_NAME, END_BYTES = "log-end.txt", 4 * 2**20  # Kept beside a log that was over its limit.
 UTF16_BOMS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)  # PowerShell's `>` writes UTF-16.
 # Each common Chinese character is two high bytes in GBK. An accent or a µ usually stands alone, or beside another
-# small letter, as in Größe, and such a pair is only a rare character in GBK. 0xFF is binary.
+# lower-case one, as in Größe, and such a pair is only a rare character in GBK. 0xFF is binary.
 _NOT_WESTERN = re.compile(rb"(?![\xdf-\xfe]{2})[\x80-\xff]{2}|\xff")
 _ESCAPES = re.compile(r"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(\x07|\x1b\\)?)|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
