@@ -1,7 +1,6 @@
 """What works as `python scripts/train.py ARGS` in a project works as a run, with the code as it is now."""
 
 import cmath
-import json
 import os
 import shutil
 import subprocess
@@ -9,25 +8,14 @@ import subprocess
 import pytest
 
 from agent.core.errors import LabError
-from agent.worker.injected.notebook import parameters
 from support import eventually, on_hosts
 from support.index import BarePython
-
-
-def git(user, *words):
-    settings = ["-c", "user.name=a", "-c", "user.email=a@example.com"]
-    return subprocess.check_output(["git", *settings, *words], cwd=user.root, env=user.env, text=True).strip()
+from support.projects import git, new_repository
 
 
 @pytest.fixture
 def repository(user):
-    user.write("src/net/__init__.py", "DEPTH = 12\n")
-    user.write("configs/small.json", '{"width": 3}')
-    user.write("scripts/train.py", "import net; print(net.DEPTH)\n")
-    user.write("gpu-experiment.toml", "")
-    git(user, "init", "-q", "-b", "trunk")
-    git(user, "add", "src", "configs", "scripts")
-    git(user, "commit", "-qm", "First")
+    new_repository(user)
 
 
 def printed(user, *words, **options):
@@ -335,68 +323,3 @@ def test_excluded_outputs_do_not_keep_an_idle_host_on(user):
     user.json("run", "--command", "touch optimizer.pt", "--exclude", "*.pt")
 
     eventually((user.shared / "off").exists)
-
-
-def notebook(*cells):
-    made = [
-        {"cell_type": "code", "source": text, "metadata": {}, "outputs": [], "execution_count": 1} for text in cells
-    ]
-    kernel = {"name": "my-laptop", "display_name": "Mine", "language": "python"}
-    return json.dumps({"cells": made, "metadata": {"kernelspec": kernel}, "nbformat": 4, "nbformat_minor": 4}).encode()
-
-
-def outputs(user, run, name="explore.out.ipynb"):
-    cells = json.loads(user.read(f"{run['dir']}/files/{name}"))["cells"]
-    return [[output["output_type"] for output in cell["outputs"]] for cell in cells]
-
-
-def test_a_notebook_runs_in_its_folder_with_its_parameters_and_comes_back_executed(user, repository):
-    cells = (
-        "%time 1\nλ = 'é'; lr = 0.1  # Rate\ntwice = 2 * lr",
-        "import net\nprint('loss:', twice + net.DEPTH)",
-        "open('a').read()",
-    )
-    user.write("notebooks/explore.ipynb", notebook(*cells))
-    user.write("notebooks/a", "beside")
-
-    run = user.json("run", "notebooks/explore.ipynb", "--set", "lr=0.25", "--metric", r"loss=loss: (\S+)")
-
-    assert (run["findings"][0]["key"], run["findings"][0]["value"]) == ("loss", 12.5)
-    assert outputs(user, run, "notebooks/explore.out.ipynb")[1:] == [["stream"], ["execute_result"]]
-
-
-@pytest.mark.parametrize("cell", ["lr = 1\nfiles = !ls", "lr = 1\nlen?", "lr = 1\nname = ('%d'\n  % lr)"])
-def test_a_parameter_is_found_beside_ipythons_syntax(cell):
-    assert parameters(json.loads(notebook("%%bash\nrate=1", cell))).keys() - {"name"} == {"lr"}
-
-
-def test_a_notebook_that_fails_comes_back_as_far_as_it_got(user):
-    user.write("explore.ipynb", notebook("print(1)", "1 / 0", "print(3)"))
-
-    run = user.json("run", "explore.ipynb", status=1)
-
-    assert run["reason"] == "ZeroDivisionError: division by zero"
-    assert outputs(user, run) == [["stream"], ["error"], []]
-
-
-@pytest.mark.slow
-def test_a_cancelled_notebook_keeps_the_output_of_the_cell_that_was_running(user):
-    user.write("explore.ipynb", notebook("import time; print('began', flush=True); time.sleep(600)"))
-    user.json("run", "explore.ipynb", "--detach")
-    eventually(lambda: "began" in user.type("logs", "last").stdout)
-
-    assert outputs(user, user.json("cancel", "last", status=None)) == [["stream"]]
-
-
-@pytest.mark.parametrize(
-    ("content", "words", "kind"),
-    [
-        (notebook("lr = 1"), ["--set", "rl=2"], "parameter"),
-        (notebook("lr = 1"), ["--", "--rl", "2"], "parameter"),
-        (b"<<<<<<< HEAD", [], "script"),
-    ],
-)
-def test_a_wrong_notebook_or_parameter_is_refused_before_the_start(user, content, words, kind):
-    user.write("explore.ipynb", content)
-
-    assert user.error("run", "explore.ipynb", *words)["kind"] == kind
